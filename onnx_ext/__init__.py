@@ -1,0 +1,7 @@
+"""Fast grid sampling and loss operators for ONNX Runtime. Importing this never imports torch."""
+
+from .data import cell_areas, label_lists
+from .library import library_path, register
+from .session import InferenceSession
+
+__all__ = ["InferenceSession", "cell_areas", "label_lists", "library_path", "register"]

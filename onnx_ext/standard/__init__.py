@@ -1,0 +1,1 @@
+"""The operators' definitions in standard ONNX operators."""

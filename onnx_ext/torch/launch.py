@@ -1,0 +1,111 @@
+"""Runs any native kernel on tensors, with PyTorch's allocator, threads and stream."""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _native
+
+ONNX_TYPES = {
+    torch.float32: 1,
+    torch.uint8: 2,
+    torch.int8: 3,
+    torch.int16: 5,
+    torch.int32: 6,
+    torch.int64: 7,
+    torch.bool: 9,
+    torch.float16: 10,
+    torch.float64: 11,
+    torch.complex64: 14,
+    torch.complex128: 15,
+    torch.bfloat16: 16,
+}
+TORCH_TYPES = {code: dtype for dtype, code in ONNX_TYPES.items()}
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+# The OpenMP runtime that PyTorch has loaded. A pool of our own would share the cores with its
+# spinning workers, at half speed.
+_PARALLEL_REGION = (
+    ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p).value or 0
+)
+
+Attributes = dict[str, Any]
+
+
+class Launcher:
+    """One native operator. Its inputs are tensors, None, or a list of sizes."""
+
+    def __init__(self, name: str) -> None:
+        self.native = _native.OPERATORS[name]
+        self.name = name
+        self._inputs = [(i.name, i.sizes, i.channels_last) for i in self.native.inputs]
+        self._bind = functools.lru_cache(256)(lambda items: self.native.bind(dict(items)))
+
+    def run(
+        self, inputs: Sequence[Any], wanted: Sequence[bool], attributes: Attributes
+    ) -> list[Tensor | None]:
+        plan, outputs, _copies = self.prepare(inputs, wanted, attributes, real=True)
+        addresses = [None if output is None else output.data_ptr() for output in outputs]
+        first = inputs[0]
+        if first.is_cpu:
+            plan.run_cpu(addresses, _PARALLEL_REGION, torch.get_num_threads())
+        elif first.is_cuda:
+            _run_on_stream(plan, addresses, first.device)
+        else:
+            raise ValueError(f"{self.name} runs on cpu and cuda, but its input is on {first.device}")
+        return outputs
+
+    def prepare(
+        self, inputs: Sequence[Any], wanted: Sequence[bool], attributes: Attributes, real: bool
+    ) -> tuple[_native.Plan, list[Tensor | None], list[Tensor]]:
+        """Checks a call and allocates its outputs. The dense copies must outlive the plan."""
+        first = inputs[0]
+        device = first.device
+        described: list[Any] = []
+        copies = []
+        for value, (name, sizes, any_layout) in zip(inputs, self._inputs, strict=True):
+            if value is None or sizes:
+                described.append(value)
+                continue
+            code = ONNX_TYPES.get(value.dtype)
+            if code is None:
+                raise ValueError(f"{self.name}: {name} has type {value.dtype}, which it cannot take")
+            if value.device != device:
+                raise ValueError(
+                    f"{self.name}: {name} is on {value.device}, but takes the device of "
+                    f"{self._inputs[0][0]}, {device}"
+                )
+            channels_last = False
+            if not value.is_contiguous():
+                layout = _CHANNELS_LAST.get(value.ndim) if any_layout else None
+                channels_last = layout is not None and value.is_contiguous(memory_format=layout)
+                if not channels_last:
+                    copies.append(value := value.contiguous())
+            described.append((value.data_ptr() if real else 0, code, value.shape, channels_last))
+
+        plan = self._bind(tuple(attributes.items())).plan(described)
+        outputs: list[Tensor | None] = []
+        for want, (code, shape, channels_last) in zip(wanted, plan.outputs(), strict=True):
+            layout = _CHANNELS_LAST[len(shape)] if channels_last else None
+            outputs.append(
+                torch.empty(size=shape, dtype=TORCH_TYPES[code], device=device, memory_format=layout)
+                if want
+                else None
+            )
+        return plan, outputs, copies
+
+
+def _run_on_stream(plan: _native.Plan, addresses: list[int | None], device: torch.device) -> None:
+    # The caching allocator reuses a block only in stream order, so these may go after the launch.
+    blocks = []
+
+    def scratch(size: int) -> int:
+        blocks.append(torch.empty(size, dtype=torch.uint8, device=device))
+        return blocks[-1].data_ptr()
+
+    with torch.cuda.device(device):
+        plan.run_cuda(addresses, torch.cuda.current_stream().cuda_stream, scratch)

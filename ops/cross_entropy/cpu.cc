@@ -1,0 +1,344 @@
+// Cross entropy in three passes over a piece that stays in cache: the peak, the sums, the gradient.
+// The second pass is all arithmetic, so it prefetches the next piece: memory never stands idle.
+#include "core/memory.h"
+#include "core/sum.h"
+#include "cross_entropy/math.h"
+
+namespace onnx_ext::cross_entropy {
+namespace {
+
+constexpr int64_t kPieceLogits = 4096;
+
+// Checks every class index, and returns what a mean divides by.
+template <class T>
+double check_labels(const Problem<T>& p, Executor& executor) {
+  if (!p.indexed) return p.count();
+  return parallel_sum(executor, p.positions(), 8192, 1, [&](int64_t begin, int64_t end) {
+    return p.labels.visit([&](const auto* labels) {
+      const int64_t ignored = p.ignore_index;
+      const auto classes = static_cast<uint64_t>(p.classes);
+      int64_t counted = 0, valid = 0;
+      for (int64_t i = begin; i < end; ++i) {
+        counted += labels[i] != ignored;
+        valid += (labels[i] != ignored) & (static_cast<uint64_t>(labels[i]) < classes);
+      }
+      if (valid == counted && !p.weight) return static_cast<double>(counted);
+      double weights = 0;
+      for (int64_t i = begin; i < end; ++i) {
+        if (labels[i] == ignored) continue;
+        if (!p.in_range(labels[i])) {
+          fail<std::out_of_range>("target is ", labels[i], " in row ", i / p.inner,
+                                  p.inner > 1 ? join(" at position ", i % p.inner) : "",
+                                  ", but takes a class from 0 to ", p.classes - 1,
+                                  " or ignore_index, ", ignored);
+        }
+        weights += p.weight_of(labels[i]);
+      }
+      return weights;
+    });
+  });
+}
+
+// The targets of a vector of positions.
+template <class T>
+struct Targets {
+  using A = Acc<T>;
+  Vec<A> label = A(-1), spike = A(0), scale;
+  Mask<A> counted;
+
+  Targets() = default;
+  ONNX_EXT_INLINE Targets(const Problem<T>& p, int64_t first, int count, A factor)
+      : counted(Mask<A>::first(count)) {
+    scale = factor * (p.scale_each ? load(p.grad_scale + first, count) : Vec<A>(p.upstream(0)));
+    if (!p.indexed) return;
+    alignas(64) A labels[kLanes<A>], spikes[kLanes<A>];
+    const auto convert = [&](int lanes) ONNX_EXT_LAMBDA {
+      p.labels.visit([&](const auto* all) ONNX_EXT_LAMBDA {
+        const int64_t ignored = p.ignore_index;
+        for (int i = 0; i < lanes; ++i) {
+          labels[i] = static_cast<A>(all[first + i] == ignored ? -1 : all[first + i]);
+        }
+      });
+    };
+    count == kLanes<A> ? convert(kLanes<A>) : convert(count);
+    label = load(labels, count);
+    counted = counted && label >= A(0);
+    spike = p.kept;
+    if (!p.weight) return;
+    for (int i = 0; i < count; ++i) spikes[i] = labels[i] < 0 ? 0 : p.spike(p.labels[first + i]);
+    spike = load(spikes, count);
+  }
+
+  // Stores the losses if they are wanted one by one, and returns them.
+  ONNX_EXT_INLINE Vec<A> report(const Problem<T>& p, const Position<Vec<A>>& at, int64_t first,
+                                int count) const {
+    const Vec<A> losses = select(counted, at.loss(), A(0));
+    if (p.items()) store(losses, p.items() + first, count);
+    return losses;
+  }
+};
+
+// Classes are contiguous, and a lane is a class. Short rows go a vector of rows at a time, so that
+// logarithms and divisions are vectorised too.
+template <class T, bool kDense>
+class Rows {
+  using A = Acc<T>;
+  using V = Vec<A>;
+
+ public:
+  Rows(const Problem<T>& p, A factor) : p_(p), factor_(factor), batch_(batch(p)) {}
+
+  static int batch(const Problem<T>& p) {
+    return static_cast<int>(
+        clamp<int64_t>(kPieceLogits / max<int64_t>(p.classes, 1), 1, kLanes<A>));
+  }
+
+  double run(int64_t begin, int64_t end) {
+    // Exponentials wait here for the gradient pass, if they fit the second-level cache.
+    if (p_.gradient && p_.classes <= 16 * kPieceLogits) {
+      stride_ = ceil_div(p_.classes, kLanes<A>) * kLanes<A>;
+      kept_ = scratch_.reserve(batch_ * stride_ + 1);
+    }
+    WideSum total;
+    for (int64_t row = begin; row < end; row += batch_) {
+      total.add(run_batch(row, static_cast<int>(min<int64_t>(batch_, end - row))));
+    }
+    return total.total();
+  }
+
+ private:
+  bool ignored(int64_t row) const { return p_.indexed && p_.labels[row] == p_.ignore_index; }
+
+  ONNX_EXT_INLINE V dense_mass(int64_t row, int64_t c, int count) const {
+    const V probability = p_.indexed ? V(0) : load(p_.probabilities, row * p_.classes + c, count);
+    return p_.dense_mass(probability, p_.weight ? load(p_.weight, c, count) : V(1));
+  }
+
+  ONNX_EXT_INLINE A find_peak(const T* x) const {
+    constexpr int kStep = 4 * kLanes<A>;
+    V peaks[4] = {-kInfinity<A>, -kInfinity<A>, -kInfinity<A>, -kInfinity<A>};
+    int64_t c = 0;
+    for (; c + kStep <= p_.classes; c += kStep) {
+      for (int j = 0; j < 4; ++j) peaks[j] = max(peaks[j], load(x + c + j * kLanes<A>));
+    }
+    for_vectors<A>(p_.classes - c, [&](int64_t i, int count) ONNX_EXT_LAMBDA {
+      peaks[0] = max(peaks[0], first_lanes(load(x + c + i, count), count, -kInfinity<A>));
+    });
+    return max_lanes(max(max(peaks[0], peaks[1]), max(peaks[2], peaks[3])));
+  }
+
+  ONNX_EXT_INLINE Position<A> measure(int64_t row, A peak, A* kept) const {
+    const int64_t classes = p_.classes, ahead = batch_ * classes;
+    const T* x = p_.logits + row * classes;
+    Position<A> at = {peak, 0, 0, 0};
+    at.sum = static_cast<A>(sum_vectors<A>(classes, [&](int64_t c, int count) ONNX_EXT_LAMBDA {
+      prefetch(x, c + ahead);
+      const V exponential = exp(load(x + c, count) - peak);
+      if (kept) store(exponential, kept + c);
+      return exponential;
+    }));
+    if constexpr (kDense) {
+      at.mass = static_cast<A>(sum_vectors<A>(classes, [&](int64_t c, int count) ONNX_EXT_LAMBDA {
+        return dense_mass(row, c, count);
+      }));
+      at.gap = static_cast<A>(sum_vectors<A>(classes, [&](int64_t c, int count) ONNX_EXT_LAMBDA {
+        return Position<V>::weigh(dense_mass(row, c, count), peak - load(x + c, count));
+      }));
+    }
+    if (p_.indexed) at.add_mass(p_.spike(p_.labels[row]), widen(x[p_.labels[row]]));
+    return at;
+  }
+
+  ONNX_EXT_INLINE void write_gradient(int64_t row, const Slope<V>& slope, const A* kept) const {
+    const T* x = p_.logits + row * p_.classes;
+    T* gradient = p_.gradient + row * p_.classes;
+    const auto exponential = [&](int64_t c, int count) ONNX_EXT_LAMBDA {
+      return kept ? load(kept + c) : exp(load(x + c, count) - slope.peak);
+    };
+    for_vectors<A>(p_.classes, [&](int64_t c, int count) ONNX_EXT_LAMBDA {
+      const V e = exponential(c, count);
+      store(kDense ? slope(e, dense_mass(row, c, count)) : slope.of_softmax(e), gradient + c,
+            count);
+    });
+    if (!p_.indexed) return;
+    // The vector with the spike is done again, which keeps a comparison out of the loop.
+    const int64_t label = p_.labels[row], c = label / kLanes<A> * kLanes<A>;
+    const int count = static_cast<int>(min<int64_t>(p_.classes - c, kLanes<A>));
+    V q = select(V::iota() == static_cast<A>(label - c), V(p_.spike(label)), V(0));
+    if (kDense) q += dense_mass(row, c, count);
+    store(slope(exponential(c, count), q), gradient + c, count);
+  }
+
+  V run_batch(int64_t first, int count) const {
+    alignas(64) A peak[kLanes<A>] = {}, sum[kLanes<A>] = {}, mass[kLanes<A>] = {},
+                  gap[kLanes<A>] = {};
+    const auto kept = [&](int i) { return kept_ ? kept_ + i * stride_ : nullptr; };
+    for (int i = 0; i < count; ++i) {
+      if (!ignored(first + i)) peak[i] = find_peak(p_.logits + (first + i) * p_.classes);
+    }
+    for (int i = 0; i < count; ++i) {
+      if (ignored(first + i)) continue;
+      const Position<A> at = measure(first + i, peak[i], kept(i));
+      sum[i] = at.sum, mass[i] = at.mass, gap[i] = at.gap;
+    }
+    const Position<V> at = {load(peak), load(sum), load(mass), load(gap)};
+    const Targets<T> targets(p_, first, count, factor_);
+    if (p_.gradient) {
+      const Slope<V> slopes(at, targets.scale);
+      alignas(64) A softmax_scale[kLanes<A>], scale[kLanes<A>];
+      store(slopes.softmax_scale, softmax_scale), store(slopes.scale, scale);
+      for (int i = 0; i < count; ++i) {
+        if (ignored(first + i)) {
+          std::fill_n(p_.gradient + (first + i) * p_.classes, p_.classes, T{});
+          continue;
+        }
+        Slope<V> slope;
+        slope.peak = peak[i], slope.softmax_scale = softmax_scale[i], slope.scale = scale[i];
+        write_gradient(first + i, slope, kept(i));
+      }
+    }
+    return targets.report(p_, at, first, count);
+  }
+
+  const Problem<T> p_;
+  const A factor_;
+  const int batch_;
+  Scratch<A> scratch_;
+  A* kept_ = nullptr;
+  int64_t stride_ = 0;
+};
+
+// Classes are strided, and a lane is a position. A strip is kStrip vectors of positions.
+template <class T, bool kDense>
+class Columns {
+  using A = Acc<T>;
+  using V = Vec<A>;
+  static constexpr int kStrip = 4;
+  static constexpr int kSumEvery = 32;  // classes, after which partial sums are set aside
+
+ public:
+  static constexpr int kWidth = kStrip * kLanes<A>;
+
+  Columns(const Problem<T>& p, A factor) : p_(p), factor_(factor) {}
+
+  double run(int64_t begin, int64_t end) {
+    // Planes are often a power of two apart, and then evict each other. So they are read once.
+    strip_ = scratch_.reserve(p_.classes * kStrip + 1);
+    const int64_t strips = ceil_div(p_.inner, kWidth);
+    WideSum total;
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t n = i / strips;
+      int64_t at = i % strips * kWidth;
+      if (at + kWidth <= p_.inner) {
+        run_strip<kStrip>(n, at, kLanes<A>, total);
+        continue;
+      }
+      for (; at < p_.inner; at += kLanes<A>) {
+        run_strip<1>(n, at, static_cast<int>(min<int64_t>(p_.inner - at, kLanes<A>)), total);
+      }
+    }
+    return total.total();
+  }
+
+ private:
+  template <int kVectors>
+  ONNX_EXT_INLINE void run_strip(int64_t n, int64_t start, int count, WideSum& total) const {
+    const int64_t first = n * p_.inner + start, origin = n * p_.classes * p_.inner + start;
+    const auto each = [&](const auto& body) ONNX_EXT_LAMBDA {
+      ONNX_EXT_UNROLL
+      for (int j = 0; j < kVectors; ++j) body(j);
+    };
+    const auto offset = [&](int64_t c, int j) { return origin + c * p_.inner + j * kLanes<A>; };
+    const auto dense_mass = [&](int64_t c, int j) ONNX_EXT_LAMBDA {
+      const V probability = p_.indexed ? V(0) : load(p_.probabilities, offset(c, j), count);
+      return p_.dense_mass(probability, V(p_.weight_of(c)));
+    };
+
+    Targets<T> targets[kVectors];
+    Position<V> at[kVectors];
+    V picked[kVectors];
+    each([&](int j) ONNX_EXT_LAMBDA {
+      targets[j] = {p_, first + j * kLanes<A>, count, factor_};
+      at[j] = {-kInfinity<A>, A(0), A(0), A(0)}, picked[j] = A(0);
+    });
+    V index = A(0);
+    for (int64_t c = 0; c < p_.classes; ++c, index += A(1)) {
+      each([&](int j) ONNX_EXT_LAMBDA {
+        const V x = strip_[c * kVectors + j] = load(p_.logits + offset(c, j), count);
+        at[j].peak = max(at[j].peak, x);
+        picked[j] = select(targets[j].label == index, x, picked[j]);
+      });
+    }
+
+    for (int64_t block = 0; block < p_.classes; block += kSumEvery) {
+      Position<V> part[kVectors];
+      each([&](int j) ONNX_EXT_LAMBDA { part[j] = {at[j].peak, A(0), A(0), A(0)}; });
+      for (int64_t c = block; c < min(p_.classes, block + kSumEvery); ++c) {
+        each([&](int j) ONNX_EXT_LAMBDA {
+          prefetch(p_.logits, offset(c, j) + 2 * kWidth);
+          V& x = strip_[c * kVectors + j];
+          if (kDense) part[j].add_mass(dense_mass(c, j), x);
+          x = exp(x - at[j].peak);
+          part[j].sum += x;
+        });
+      }
+      each([&](int j) ONNX_EXT_LAMBDA {
+        at[j].sum += part[j].sum, at[j].mass += part[j].mass, at[j].gap += part[j].gap;
+      });
+    }
+    each([&](int j) ONNX_EXT_LAMBDA {
+      at[j].add_mass(targets[j].spike, picked[j]);
+      total.add(targets[j].report(p_, at[j], first + j * kLanes<A>, count));
+    });
+
+    if (!p_.gradient) return;
+    Slope<V> slopes[kVectors];
+    each([&](int j) ONNX_EXT_LAMBDA { slopes[j] = {at[j], targets[j].scale}; });
+    index = A(0);
+    for (int64_t c = 0; c < p_.classes; ++c, index += A(1)) {
+      each([&](int j) ONNX_EXT_LAMBDA {
+        prefetch(p_.gradient, offset(c, j) + 2 * kWidth);
+        V q = select(targets[j].label == index, targets[j].spike, A(0));
+        if (kDense) q += dense_mass(c, j);
+        const V slope = slopes[j](strip_[c * kVectors + j], q);
+        store(select(targets[j].counted, slope, A(0)), p_.gradient + offset(c, j), count);
+      });
+    }
+  }
+
+  const Problem<T> p_;
+  const A factor_;
+  Scratch<V> scratch_;
+  V* strip_ = nullptr;
+};
+
+template <class T, bool kDense>
+double sum_losses(const Problem<T>& p, Acc<T> factor, Executor& executor) {
+  const auto sum = [&]<class Kernel>(int64_t items, int64_t logits_each, int64_t multiple) {
+    const int64_t step = ceil_div(8 * kPieceLogits, max<int64_t>(logits_each, 16) * multiple);
+    return parallel_sum(
+        executor, items, step * multiple, 0.5 * logits_each + 16,
+        [&](int64_t begin, int64_t end) { return Kernel(p, factor).run(begin, end); });
+  };
+  using ByRow = Rows<T, kDense>;
+  using ByColumn = Columns<T, kDense>;
+  if (p.inner == 1) return sum.template operator()<ByRow>(p.outer, p.classes, ByRow::batch(p));
+  return sum.template operator()<ByColumn>(p.outer * ceil_div(p.inner, ByColumn::kWidth),
+                                           p.classes * min<int64_t>(p.inner, ByColumn::kWidth), 1);
+}
+
+}  // namespace
+
+template <>
+void CrossEntropyLoss::run<kThisBackend>(const Call& call) const {
+  dispatch_real(call.inputs[0].dtype, [&]<class T>(T) {
+    const Problem<T> p(*this, call);
+    const double denominator = check_labels(p, call.executor);
+    const auto factor = static_cast<Acc<T>>(p.factor(denominator));
+    p.finish(p.dense ? sum_losses<T, true>(p, factor, call.executor)
+                     : sum_losses<T, false>(p, factor, call.executor),
+             denominator);
+  });
+}
+
+}  // namespace onnx_ext::cross_entropy

@@ -1,0 +1,193 @@
+// Tiles of output points on the CPU: their coordinates, their taps, and the way back from the
+// coordinates' gradient to dGrid or dTheta.
+#pragma once
+
+#include "core/shuffle.h"
+#include "grid_sample/math.h"
+
+namespace onnx_ext::grid_sample {
+namespace {
+
+constexpr int kTile = 256;
+
+// Consecutive output points of one image, with D values for each.
+template <class A, int D>
+struct Tile {
+  static constexpr int kRoom = kTile + kLanes<A>;  // so that a whole vector may start at any point
+  alignas(64) A values[D][kRoom];
+  int64_t image, first;
+  int count;
+
+  void place(int64_t n, int64_t index, int64_t points) {
+    image = n, first = index * kTile, count = static_cast<int>(min<int64_t>(kTile, points - first));
+  }
+};
+
+// Calls body(i, count, place) for vectors that cover the tile and never cross an output row.
+template <class T, int D, class Body>
+ONNX_EXT_INLINE void for_lattice(const Problem<T, D>& p, const Tile<Acc<T>, D>& tile,
+                                 const Body& body) {
+  using A = Acc<T>;
+  int64_t at[3] = {tile.first % p.out_size[0], tile.first / p.out_size[0], 0};
+  if (D == 3) at[2] = at[1] / p.out_size[1], at[1] %= p.out_size[1];
+  for (int i = 0; i < tile.count;) {
+    const int run = static_cast<int>(min<int64_t>(p.out_size[0] - at[0], tile.count - i));
+    Vec<A> place[D];
+    for (int axis = 1; axis < D; ++axis) place[axis] = p.lattice[axis](static_cast<A>(at[axis]));
+    for (int j = 0; j < run; j += kLanes<A>) {
+      place[0] = p.lattice[0](Vec<A>::iota() + static_cast<A>(at[0] + j));
+      body(i + j, min(run - j, kLanes<A>), place);
+    }
+    i += run, at[0] = 0;
+    if (++at[1] == p.out_size[1]) at[1] = 0, ++at[2];
+  }
+}
+
+// Fills a placed tile with its coordinates. Lanes past the end repeat the last point.
+template <class T, int D>
+[[gnu::noinline]] void read_coordinates(const Problem<T, D>& p, Tile<Acc<T>, D>& tile) {
+  using A = Acc<T>;
+  const int count = tile.count;
+  if (p.affine) {
+    A theta[D][D + 1];
+    for (int i = 0; i < D * (D + 1); ++i) {
+      theta[i / (D + 1)][i % (D + 1)] = p.where[tile.image * D * (D + 1) + i];
+    }
+    for_lattice(p, tile, [&](int i, int, const Vec<A>* place) ONNX_EXT_LAMBDA {
+      for (int a = 0; a < D; ++a) store(transform<D>(theta[a], place), tile.values[a] + i);
+    });
+  } else {
+    p.where.visit([&](const auto* grid) ONNX_EXT_LAMBDA {
+      grid += (tile.image * p.points + tile.first) * D;
+      if (count < kLanes<A>) {
+        for (int i = 0; i < count * D; ++i) tile.values[i % D][i / D] = widen(grid[i]);
+        return;
+      }
+      for (int next = 0; next < count; next += kLanes<A>) {
+        const int i = min(next, count - kLanes<A>);  // the last vector overlaps the one before
+        const auto coordinates = load_interleaved<D>(grid + i * D);
+        for (int a = 0; a < D; ++a) store(coordinates[a], tile.values[a] + i);
+      }
+    });
+  }
+  if (count % kLanes<A> == 0) return;
+  for (int a = 0; a < D; ++a) store(Vec<A>(tile.values[a][count - 1]), tile.values[a] + count);
+}
+
+// Takes a tile of gradients by the coordinates: into dGrid, or added to D x (D + 1) sums for
+// dTheta.
+template <class T, int D>
+[[gnu::noinline]] void write_slopes(const Problem<T, D>& p, const Tile<Acc<T>, D>& tile,
+                                    double* theta_sums) {
+  using A = Acc<T>;
+  const int count = tile.count;
+  if (p.affine) {
+    Vec<A> sums[D][D + 1] = {};
+    for_lattice(p, tile, [&](int i, int lanes, const Vec<A>* place) ONNX_EXT_LAMBDA {
+      for (int a = 0; a < D; ++a) {
+        const Vec<A> slope = load(tile.values[a] + i, lanes);
+        for (int b = 0; b < D; ++b) sums[a][b] += slope * place[b];
+        sums[a][D] += slope;
+      }
+    });
+    for (int i = 0; i < D * (D + 1); ++i)
+      theta_sums[i] += sum_lanes(sums[i / (D + 1)][i % (D + 1)]);
+    return;
+  }
+  p.dwhere.visit([&](auto* dgrid) ONNX_EXT_LAMBDA {
+    dgrid += (tile.image * p.points + tile.first) * D;
+    if (count < kLanes<A>) {
+      for (int i = 0; i < count * D; ++i) round_into(dgrid[i], tile.values[i % D][i / D]);
+      return;
+    }
+    for (int next = 0; next < count; next += kLanes<A>) {
+      const int i = min(next, count - kLanes<A>);
+      std::array<Vec<A>, D> slopes;
+      for (int a = 0; a < D; ++a) slopes[a] = load(tile.values[a] + i);
+      store_interleaved(slopes, dgrid + i * D);
+    }
+  });
+}
+
+// Pixels [first, end) along the outermost axis: rows of an image, slices of a volume.
+struct Band {
+  int32_t first, end;
+
+  int64_t size() const { return max(end - first, 0); }
+  bool meets(Band other) const { return max(first, other.first) < min(end, other.end); }
+};
+
+// The taps of a vector of points.
+template <class A, int D, int K>
+struct VectorTaps {
+  Taps<Vec<A>, K> axes[D];
+
+  template <class T>
+  ONNX_EXT_INLINE VectorTaps(const Sampling<T, D, K>& s, const Tile<A, D>& tile, int i) {
+    ONNX_EXT_UNROLL
+    for (int a = 0; a < D; ++a) axes[a] = locate(load(tile.values[a] + i), s.axes[a], s.padding);
+  }
+
+  ONNX_EXT_INLINE Vec<A> weight(int axis, int k) const { return axes[axis].weight[k]; }
+  ONNX_EXT_INLINE Vec<A> slope(int axis, int k) const { return axes[axis].slope[k]; }
+  ONNX_EXT_INLINE Mask<A> inside(int axis, int k) const { return axes[axis].inside[k]; }
+
+  ONNX_EXT_INLINE Vec<A> poison() const {
+    Vec<A> sum = axes[0].poison;
+    ONNX_EXT_UNROLL
+    for (int a = 1; a < D; ++a) sum += axes[a].poison;
+    return sum;
+  }
+};
+
+// The same taps in memory, for kernels that visit one point at a time. Pixels along the outermost
+// axis count from the start of `band`, and those outside it are not inside.
+template <class A, int D, int K>
+struct StoredTaps {
+  alignas(64) A weights[D][K][kLanes<A>], slopes[D][K][kLanes<A>], poison[kLanes<A>];
+  alignas(64) int32_t pixels[D][K][kLanes<A>];  // negative where not inside
+  uint64_t touching;                            // a bit for each lane with a tap in the band
+
+  // Not inlined: one copy serves every kernel, and its results go through memory anyway.
+  template <class T>
+  [[gnu::noinline]] void fill(const Sampling<T, D, K>& s, const Tile<A, D>& tile, int i,
+                              Band band) {
+    const VectorTaps<A, D, K> taps(s, tile, i);
+    const hn::Rebind<int32_t, Tag<A>> tag;
+    auto any_inside = hn::MaskFalse(tag);
+    ONNX_EXT_UNROLL
+    for (int a = 0; a < D; ++a) {
+      ONNX_EXT_UNROLL
+      for (int k = 0; k < K; ++k) {
+        auto pixel = to_int32(select(taps.inside(a, k), taps.axes[a].pixel[k], A(-1)));
+        if (a == D - 1) {
+          pixel = hn::IfThenElse(hn::Lt(pixel, hn::Set(tag, band.end)),
+                                 hn::Sub(pixel, hn::Set(tag, band.first)), hn::Set(tag, -1));
+          any_inside = hn::Or(any_inside, hn::Gt(pixel, hn::Set(tag, -1)));
+        }
+        hn::Store(pixel, tag, pixels[a][k]);
+        store(taps.weight(a, k), weights[a][k]);
+        if (s.dwhere) store(taps.slope(a, k), slopes[a][k]);
+      }
+    }
+    store(taps.poison(), poison);
+    touching = hn::BitsFromMask(tag, any_inside);
+  }
+
+  struct Lane {
+    const StoredTaps& all;
+    int lane;
+
+    ONNX_EXT_INLINE A weight(int axis, int k) const { return all.weights[axis][k][lane]; }
+    ONNX_EXT_INLINE A slope(int axis, int k) const { return all.slopes[axis][k][lane]; }
+    ONNX_EXT_INLINE int64_t pixel(int axis, int k) const { return all.pixels[axis][k][lane]; }
+    ONNX_EXT_INLINE bool inside(int axis, int k) const {
+      return __builtin_expect(pixel(axis, k) >= 0, true);
+    }
+  };
+
+  ONNX_EXT_INLINE Lane operator[](int lane) const { return {*this, lane}; }
+};
+
+}  // namespace
+}  // namespace onnx_ext::grid_sample

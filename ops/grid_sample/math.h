@@ -1,0 +1,285 @@
+// The sampler's formulas. V is a scalar on the GPU, and a scalar or a vector on the CPU.
+// Axes are numbered as a grid lists them: x, y, z. D counts them, and K counts the taps along one.
+#pragma once
+
+#include "core/scalar.h"
+#include "grid_sample/op.h"
+
+namespace onnx_ext::grid_sample {
+
+// All that is known of one axis of the image before a point is seen.
+template <class A, int K>
+struct Axis {
+  A scale, low;  // pixel = (coordinate + 1) * scale + low, so `low` is the edge that reflects
+  A last;        // the last pixel
+  int order;     // of the derivative that is sampled
+  // Each tap's weight, and its derivative by the coordinate, as polynomials in the position
+  // between two pixels, constant term first.
+  A weight[K][K], slope[K][K];
+
+  Axis() = default;
+  Axis(int64_t size, bool align_corners, int derivative)
+      : low(align_corners ? 0 : -0.5), last(static_cast<A>(size - 1)), order(derivative) {
+    if (static_cast<int64_t>(last) >= size) last = std::nextafter(last, A(0));
+    const double pixels_per_unit = static_cast<double>(size - align_corners) / 2;
+    // One aligned pixel has no scale. A tiny one keeps it under every ordinary coordinate, and
+    // still lets a huge or infinite one leave the image.
+    scale = static_cast<A>(std::max(pixels_per_unit, 0x1p-80));
+
+    constexpr double a = -0.75;  // Keys' cubic, with the constant of PyTorch and ONNX
+    constexpr double cubic[4][4] = {
+        {0, a, -2 * a, a}, {1, 0, -a - 3, a + 2}, {0, -a, 2 * a + 3, -a - 2}, {0, 0, a, -a}};
+    constexpr double linear[2][2] = {{1, -1}, {0, 1}};
+    for (int k = 0; k < K; ++k) {
+      double terms[K + 1] = {};
+      for (int p = 0; p < K; ++p)
+        terms[p] = K == 4 ? cubic[k][p] : K == 2 ? linear[k % 2][p % 2] : 1;
+      const auto differentiate = [&] {
+        for (int p = 0; p < K; ++p) terms[p] = (p + 1) * terms[p + 1] * pixels_per_unit;
+      };
+      for (int i = 0; i < order; ++i) differentiate();
+      std::copy_n(terms, K, weight[k]);
+      differentiate();
+      std::copy_n(terms, K, slope[k]);
+    }
+  }
+};
+
+// A point's taps along one axis.
+template <class V, int K>
+struct Taps {
+  V start;  // the first tap's pixel before padding
+  V pixel[K];
+  decltype(V() < V()) inside[K];  // whether the tap counts. If not, `pixel` is no address.
+  V weight[K], slope[K];
+  V poison;  // NaN for a coordinate that has no place, else 0
+};
+
+template <class V, class A, int K>
+ONNX_EXT_INLINE V polynomial(const A (&terms)[K], V t) {
+  V value = terms[K - 1];
+  ONNX_EXT_UNROLL
+  for (int p = K - 2; p >= 0; --p) value = value * t + terms[p];
+  return value;
+}
+
+template <class V, class A, int K>
+ONNX_EXT_INLINE Taps<V, K> locate(V coordinate, const Axis<A, K>& axis, Padding padding) {
+  const V zero = A(0), one = A(1), last = axis.last;
+  V gain = one;  // how the place in the image moves with the coordinate: 1, -1 or 0
+  if (padding == Padding::reflection) {
+    // The period is 4 at any size. These steps are exact, and turn infinity into NaN.
+    coordinate = coordinate - A(4) * rint(coordinate * A(0.25));
+    const auto mirrored = abs(coordinate) > one;
+    coordinate = select(mirrored, copysign(V(A(2)), coordinate) - coordinate, coordinate);
+    gain = select(mirrored, -one, one);
+  }
+  V x = (coordinate + one) * axis.scale + axis.low;
+  if (K < 4 && padding != Padding::zeros) {
+    gain = select(x > zero && x < last, gain, zero);
+    x = clamp(x, zero, last);
+  } else {
+    // Far enough out that no tap is inside. Infinity would make the weights NaN.
+    x = clamp(x, V(A(-3)), V(2 * axis.last + 4));
+  }
+
+  Taps<V, K> taps;
+  taps.poison = x * zero;
+  const V cell = K == 1 ? rint(x) : floor(x);
+  taps.start = K == 4 ? cell - one : cell;
+  ONNX_EXT_UNROLL
+  for (int k = 0; k < K; ++k) {
+    V pixel = k == 0 ? taps.start : taps.start + A(k);
+    // Cubic pads each tap, where the other modes pad the point.
+    if (K == 4 && padding == Padding::reflection) {
+      pixel = select(pixel > last, 2 * (axis.last - axis.low) - pixel, pixel);
+      pixel = select(pixel < zero, 2 * axis.low - pixel, pixel);
+    }
+    if (K == 4 && padding != Padding::zeros) pixel = clamp(pixel, zero, last);
+    taps.pixel[k] = pixel;
+    taps.inside[k] = pixel >= zero && pixel <= last;
+    taps.weight[k] = polynomial(axis.weight[k], x - cell);
+    taps.slope[k] = polynomial(axis.slope[k], x - cell) * gain;
+    if (axis.order > 0) {
+      const V chain = axis.order % 2 ? gain : gain * gain;
+      taps.weight[k] *= chain;
+      taps.slope[k] *= chain;
+    }
+  }
+  return taps;
+}
+
+// A value and, where they are wanted, its derivatives by the coordinates.
+template <class R, int D>
+struct Jet {
+  R value, slope[D];
+};
+
+// The weighted sum over a point's taps, one axis at a time.
+//
+// `taps` answers weight(axis, k), slope(axis, k) and inside(axis, k). `pixels.at<axis>(taps, k)`
+// moves to tap k: to the pixels that are left or, along x, to a value of type R. A tap that is not
+// inside is skipped or masked. A zero weight would not do: 0 * NaN is NaN.
+template <class R, int D, int K, bool kSlopes, int kAxis = D - 1, class PointTaps, class Pixels>
+ONNX_EXT_INLINE Jet<R, D> interpolate(const PointTaps& taps, const Pixels& pixels) {
+  Jet<R, D> sum{};
+  const auto add_tap = [&](int k) ONNX_EXT_LAMBDA {
+    const auto inside = taps.inside(kAxis, k);
+    constexpr bool kScalar = std::is_same_v<decltype(inside), const bool>;
+    if constexpr (kScalar) {
+      if (!inside) return;
+    }
+    const auto add = [&](R& total, R weight, R term)
+                         ONNX_EXT_LAMBDA { total = select(inside, total + weight * term, total); };
+    Jet<R, D> inner;
+    if constexpr (kAxis == 0) {
+      inner.value = pixels.template at<0>(taps, k);
+    } else {
+      inner = interpolate<R, D, K, kSlopes, kAxis - 1>(taps, pixels.template at<kAxis>(taps, k));
+    }
+    add(sum.value, taps.weight(kAxis, k), inner.value);
+    if constexpr (kSlopes) {
+      add(sum.slope[kAxis], taps.slope(kAxis, k), inner.value);
+      ONNX_EXT_UNROLL
+      for (int axis = 0; axis < kAxis; ++axis) {
+        add(sum.slope[axis], taps.weight(kAxis, k), inner.slope[axis]);
+      }
+    }
+  };
+  ONNX_EXT_UNROLL
+  for (int k = 0; k < K; ++k) add_tap(k);
+  return sum;
+}
+
+// The transpose of `interpolate`: calls add(offset, share) with each tap's share of `value`.
+template <int D, int K, int kAxis = D - 1, class PointTaps, class R, class Add>
+ONNX_EXT_INLINE void spread(const PointTaps& taps, const int64_t* strides, int64_t offset, R value,
+                            const Add& add) {
+  ONNX_EXT_UNROLL
+  for (int k = 0; k < K; ++k) {
+    if (!taps.inside(kAxis, k)) continue;
+    const int64_t at = offset + taps.pixel(kAxis, k) * strides[kAxis];
+    const R share = value * taps.weight(kAxis, k);
+    if constexpr (kAxis == 0) {
+      add(at, share);
+    } else {
+      spread<D, K, kAxis - 1>(taps, strides, at, share, add);
+    }
+  }
+}
+
+// `pixels` for one point, in memory with any strides. `read` loads from an address.
+template <class T, class Read>
+struct StridedPixels {
+  const T* data;
+  const int64_t* strides;
+  Read read;
+
+  template <int kAxis, class PointTaps>
+  ONNX_EXT_INLINE auto at(const PointTaps& taps, int k) const {
+    const T* moved = data + taps.pixel(kAxis, k) * strides[kAxis];
+    if constexpr (kAxis == 0) {
+      return read(moved);
+    } else {
+      return StridedPixels{moved, strides, read};
+    }
+  }
+};
+
+// The coordinate that affine_grid gives to each output pixel along one axis.
+template <class A>
+struct Lattice {
+  A middle, step;
+
+  Lattice() = default;
+  Lattice(int64_t size, bool align_corners)
+      : middle(static_cast<A>(size - 1) / 2),
+        step(size > 1 ? 2 / static_cast<A>(size - align_corners) : 0) {}
+
+  template <class V>
+  ONNX_EXT_INLINE V operator()(V pixel) const {
+    return (pixel - middle) * step;
+  }
+};
+
+// One row of theta applied to a place on the lattice.
+template <int D, class V, class A>
+ONNX_EXT_INLINE V transform(const A* row, const V* place) {
+  V sum = row[D];
+  ONNX_EXT_UNROLL
+  for (int axis = D - 1; axis >= 0; --axis) sum += place[axis] * row[axis];
+  return sum;
+}
+
+// A call of any of the four operators. Pointers that do not apply, or are unwired, are null.
+template <class T, int D>
+struct Problem {
+  using A = Acc<T>;
+  int64_t batch, channels, pixels, points;  // the last two for one image
+  int64_t size[D], out_size[D];
+  int64_t strides[D], channel_stride;  // of X and dX
+  bool channels_last, affine;
+  Padding padding;
+  Lattice<A> lattice[D];
+
+  const T* x;
+  Companion<T> where;  // the grid, or theta
+  T* y = nullptr;
+  const T* dy = nullptr;
+  T* dx = nullptr;
+  Companion<T> dwhere;
+
+  Problem(const Sampler& op, const Call& call) {
+    const bool gradient = call.outputs.size() == 2;
+    const Tensor &image = call.inputs[gradient], &coordinates = call.inputs[gradient + 1];
+    const Shape& out = gradient ? call.inputs[0].shape : call.outputs[0].shape;
+    batch = image.shape[0], channels = image.shape[1];
+    pixels = image.shape.count(2), points = out.count(2);
+    channels_last = image.channels_last, affine = coordinates.rank() == 3, padding = op.padding;
+    channel_stride = channels_last ? 1 : pixels;
+    for (int axis = 0; axis < D; ++axis) {
+      size[axis] = image.shape[D + 1 - axis];
+      out_size[axis] = out[D + 1 - axis];
+      strides[axis] = image.shape.count(D + 2 - axis) * (channels_last ? channels : 1);
+      lattice[axis] = {out_size[axis], op.align_corners};
+    }
+    x = image.as<T>();
+    where = Companion<T>(coordinates);
+    if (gradient) {
+      dy = call.inputs[0].as<T>(), dx = call.outputs[0].as<T>();
+      dwhere = Companion<T>(call.outputs[1]);
+    } else {
+      y = call.outputs[0].as<T>();
+    }
+    require(pixels > 0 || op.padding == Padding::zeros || batch * channels * points == 0,
+            "X has shape ", image.shape, ", but only zeros padding can sample an empty image");
+  }
+};
+
+template <class T, int D, int K>
+struct Sampling : Problem<T, D> {
+  Axis<Acc<T>, K> axes[D];
+
+  Sampling(const Sampler& op, const Call& call) : Problem<T, D>(op, call) {
+    for (int axis = 0; axis < D; ++axis) {
+      axes[axis] = {this->size[axis], op.align_corners, op.derivative[axis]};
+    }
+  }
+};
+
+// Calls `body` with the call's `Sampling<T, D, K>`.
+template <class Body>
+void dispatch_sampling(const Sampler& op, const Call& call, const Body& body) {
+  const Tensor& first = call.inputs[0];
+  if (call.outputs.size() == 1 && !call.outputs[0]) return;
+  require(first.rank() == 5 || op.derivative[2] == 0, "derivative_z takes a 5-D X");
+  dispatch_real(first.dtype, [&]<class T>(T) {
+    dispatch_value<2, 3>(first.rank() - 2, [&](auto dims) {
+      dispatch_value<1, 2, 4>(static_cast<int>(op.mode), [&](auto taps) {
+        body(Sampling<T, decltype(dims)::value, decltype(taps)::value>(op, call));
+      });
+    });
+  });
+}
+
+}  // namespace onnx_ext::grid_sample
