@@ -18,6 +18,7 @@ from onnx_ext.graph import storage
 from .check import ExportError, disagreement, state_kept, to_numpy
 from .dynamo import translation_table
 from .simplify import simplify, unwire_unused_outputs
+from .stock_calls import FusedAffineGrids
 from .torchscript import symbolics_registered
 
 
@@ -60,7 +61,7 @@ def _convert(
     options = {"verbose": False, **options}
     if options.get("dynamo", True):
         table = translation_table() | (options.pop("custom_translation_table", None) or {})
-        with state_kept(model):
+        with state_kept(model), FusedAffineGrids():
             program = torch.onnx.export(
                 model, args, custom_translation_table=table, optimize=False, **options
             )

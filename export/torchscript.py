@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,7 +16,8 @@ from onnx_ext.torch.launch import ONNX_TYPES, TORCH_TYPES
 
 from .translations import TRANSLATIONS, ExportBuilder
 
-_OLDEST_OPSET = 13
+# The symbolic of the newest opset wins, so ours go into every one.
+_OPSETS = range(13, 24)
 _SUFFIXES = {int: "i", float: "f", str: "s"}
 _PARSERS = {"int": "i", "bool": "b", "float": "f", "str": "s"}
 
@@ -92,7 +94,8 @@ def register_symbolics() -> None:
     """For `torch.onnx.export(..., dynamo=False)`. It lasts for the rest of the process."""
     for op, translate in TRANSLATIONS.items():
         symbolic = functools.partial(_symbolic, op, translate)
-        torch.onnx.register_custom_op_symbolic(op._schema.name, symbolic, _OLDEST_OPSET)
+        for opset in _OPSETS:
+            torch.onnx.register_custom_op_symbolic(op._schema.name, symbolic, opset)
     _Session.registered = True
 
 
@@ -106,6 +109,6 @@ def symbolics_registered() -> Iterator[None]:
     try:
         yield
     finally:
-        for op in TRANSLATIONS:
-            torch.onnx.unregister_custom_op_symbolic(op._schema.name, _OLDEST_OPSET)
+        for op, opset in itertools.product(TRANSLATIONS, _OPSETS):
+            torch.onnx.unregister_custom_op_symbolic(op._schema.name, opset)
         _Session.registered = False

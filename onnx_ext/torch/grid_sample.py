@@ -70,6 +70,23 @@ class SpatialTransformer(nn.Module):
         )
 
 
+def lattice(size: Sequence[int], align_corners: bool, like: Tensor) -> Tensor:
+    """Each output pixel's place (x, y[, z], 1), which theta maps to its coordinates."""
+    options: dict[str, Any] = {"dtype": wide_type(like.dtype), "device": like.device}
+    steps = [
+        (2 * torch.arange(n, **options) - (n - 1)) / torch.sym_max(n - int(align_corners), 1)
+        for n in size[2:]
+    ]
+    places = torch.meshgrid(*steps, indexing="ij")[::-1]
+    return torch.stack([*places, torch.ones_like(places[0])], -1)
+
+
+def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool) -> Tensor:
+    """`torch.nn.functional.affine_grid`, for sizes that may be symbolic."""
+    places = lattice(size, align_corners, theta)
+    return torch.einsum("nab,...b->n...a", theta.to(places.dtype), places).to(theta.dtype)
+
+
 def _attributes(mode: str, padding_mode: str, align_corners: bool | None) -> Attributes:
     return {"mode": mode, "padding_mode": padding_mode, "align_corners": int(bool(align_corners))}
 
@@ -131,15 +148,10 @@ def _affine_grad_backward(
     """The grid is linear in theta. Second derivatives store it, and are then the plain sampler's."""
     dy, x, theta = inputs
     of_dx, of_dtheta = gradients
-    dims, wide = theta.shape[1], wide_type(dy.dtype)
-    identity = torch.eye(dims, dims + 1, dtype=wide, device=dy.device)[None]
-    lattice = functional.affine_grid(
-        identity, [1, 1, *dy.shape[2:]], bool(attributes.get("align_corners"))
-    )
-    places = functional.pad(lattice[0], (0, 1), value=1)
+    align_corners = bool(attributes.get("align_corners"))
 
     def to_grid(matrix: Tensor) -> Tensor:
-        return torch.einsum("nab,...b->n...a", matrix.to(wide), places)
+        return affine_grid(matrix.to(wide_type(dy.dtype)), dy.shape, align_corners)
 
     of_dgrid = None if of_dtheta is None else to_grid(of_dtheta)
     to_dy, to_x, by_grid = _sample_grad_backward(
@@ -147,7 +159,8 @@ def _affine_grad_backward(
     )
     if by_grid is None:
         return to_dy, to_x, None
-    return to_dy, to_x, (by_grid.flatten(1, -2).mT @ places.flatten(0, -2)).to(theta.dtype)
+    places = lattice(dy.shape, align_corners, dy).flatten(0, -2)
+    return to_dy, to_x, (by_grid.flatten(1, -2).mT @ places).to(theta.dtype)
 
 
 _SAMPLE = Operator("GridSample", _sample_backward)

@@ -110,11 +110,11 @@ class _Fused(torch.autograd.Function):
         needed, (upstream,) = ctx.needs_input_grad[2:], of_loss
         # The caller gets the tensor to keep, so a second backward pass computes its own.
         early, ctx.early = ctx.early, None
-        if early is None or upstream is None or torch.is_grad_enabled() or not is_plain_eager(of_loss):
-            return (None, None, *ctx.operator.differentiate(ctx, needed, (upstream, None)))
-        if upstream.item() != 1:
-            early.mul_(upstream)
-        return (None, None, early, *[None] * (len(needed) - 1))
+        usable = early is not None and not torch.is_grad_enabled() and is_plain_eager(of_loss)
+        if usable and upstream is not None and upstream.item() == 1:
+            return (None, None, early, *[None] * (len(needed) - 1))
+        del early
+        return (None, None, *ctx.operator.differentiate(ctx, needed, (upstream, None)))
 
 
 def reduce(items: Tensor, reduction: str, denominator: Tensor | int) -> Tensor:

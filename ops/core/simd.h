@@ -122,10 +122,17 @@ using NarrowTag =
     hn::Rebind<std::conditional_t<std::is_same_v<T, Half>, hwy::float16_t, hwy::bfloat16_t>,
                Tag<float>>;
 
+// Without F16C, Highway widens float16 in software, and reads infinity and NaN as numbers.
+template <class T>
+constexpr bool kSoftHalf = std::is_same_v<T, Half> && HWY_ARCH_X86 && HWY_TARGET > HWY_AVX2;
+
 template <class T>
 ONNX_EXT_INLINE Vec<Acc<T>> from_bits(hn::Vec<BitsTag<T>> bits) {
   if constexpr (kIsNarrow<T>) {
-    return hn::PromoteTo(Tag<float>(), hn::BitCast(NarrowTag<T>(), bits));
+    const Vec<float> x = hn::PromoteTo(Tag<float>(), hn::BitCast(NarrowTag<T>(), bits));
+    if constexpr (!kSoftHalf<T>) return x;
+    return select(abs(x) < 65536.0f, x,
+                  select(abs(x) > 65536.0f, kNaN<float>, x * kInfinity<float>));
   } else {
     return bits;
   }

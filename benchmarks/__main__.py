@@ -1,0 +1,54 @@
+"""The benchmark's command line."""
+
+import re
+import warnings
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from typer import Option
+
+from onnx_ext import _native
+
+from . import report, workloads
+from .measure import measure
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.command()
+def operators(
+    only: Annotated[str, Option(help="A regular expression for the workloads' names.")] = "",
+    sweep: Annotated[int, Option(help="Time this many random cases instead of the table.")] = 0,
+    seed: int = 0,
+    largest: Annotated[float, Option(help="Elements in the sweep's largest input.")] = 3e7,
+    threads: int = torch.get_num_threads(),
+    simd: Annotated[str, Option(help="Our SIMD target.")] = _native.simd_target(),
+    compiled: Annotated[bool, Option(help="Race torch.compile too.")] = True,
+    between: Annotated[bool, Option(help="Run a PyTorch operator before each call.")] = False,
+    rounds: int = 5,
+    chart: Annotated[Path | None, Option(help="Draw the ratios into this file.")] = None,
+) -> None:
+    """Checks each workload's results, then prints median milliseconds beside the peers'."""
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(threads)
+    _native.set_simd_target(simd)
+    print(f"{simd}, {threads} threads\n\n{report.HEADER}")
+    results = []
+    for name, make in (workloads.sweep(sweep, seed, largest) if sweep else workloads.TABLE).items():
+        if re.search(only, name):
+            torch.manual_seed(seed)
+            for result in measure(name, make(), compiled, rounds, between):
+                results.append(result)
+                print(report.row(result), flush=True)
+    if sweep:
+        print(f"\nWorst first:\n\n{report.HEADER}")
+        for result in sorted(results, key=lambda result: result.margin)[:20]:
+            print(report.row(result))
+    print(f"\n{report.summary(results)}")
+    if chart:
+        report.chart(results, chart)
+
+
+app()

@@ -1,0 +1,162 @@
+"""One call of each operator, as we and the peers would make it."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import onnx_ext
+import onnx_ext.torch as ox
+from onnx_ext.graph.builder import Builder, Value
+from onnx_ext.torch.operator import wide_type
+
+
+@dataclasses.dataclass
+class Case:
+    family: str  # names its goal
+    operator: str
+    attributes: dict[str, Any]
+    inputs: Sequence[Tensor]
+    learned: int  # how many of the first inputs get a gradient
+    ours: Callable[..., Tensor]
+    stock: Callable[..., Tensor] | None
+    stock_nodes: Callable[..., Value] | None  # (builder, *inputs) -> the output
+    read: int  # the fewest bytes that the forward pass can read
+    size: list[int] | None = None  # the affine sampler's
+
+
+def make_grid(kind: str, size: Sequence[int], n: int, out: Sequence[int]) -> Tensor:
+    dims = len(out)
+    if kind == "scattered":
+        return 2.1 * torch.rand(n, *out, dims) - 1.05
+    theta = make_theta(kind, n, dims)
+    if kind == "window":  # pixel by pixel around a point, as in a correlation look-up
+        theta[:, :, :dims] = torch.diag(torch.tensor(out[::-1]) / torch.tensor(size[::-1]))
+        theta[:, :, dims] = 2 * torch.rand(n, dims) - 1
+    grid = functional.affine_grid(theta, [n, 1, *out], False)
+    return grid + 0.02 * torch.sin(5 * grid.flip(-1)) if kind == "smooth" else grid
+
+
+def make_theta(kind: str, n: int, dims: int) -> Tensor:
+    theta = torch.eye(dims, dims + 1) + 0.02 * torch.randn(n, dims, dims + 1)
+    if kind == "rotated":
+        cos, sin = math.cos(0.8), math.sin(0.8)
+        theta[:, :2, :2] = torch.tensor([[cos, -sin], [sin, cos]])
+    return theta
+
+
+def sampler(
+    shape: Sequence[int],
+    out: Sequence[int] | None = None,
+    grid: str = "smooth",
+    mode: str = "linear",
+    padding: str = "zeros",
+    align: bool = False,
+    dtype: torch.dtype = torch.float32,
+    channels_last: bool = False,
+    affine: bool = False,
+) -> Case:
+    n, out, dims = shape[0], out or shape[2:], len(shape) - 2
+    x = torch.randn(shape).to(dtype)
+    if channels_last:
+        x = x.movedim(1, -1).contiguous().movedim(-1, 1)
+    where = make_theta(grid, n, dims) if affine else make_grid(grid, shape[2:], n, out)
+    where, size = where.to(wide_type(dtype)), [*shape[:2], *out]
+    options = (mode if mode == "nearest" else f"bi{mode}", padding, align)
+    attributes = {"mode": mode, "padding_mode": padding, "align_corners": int(align)}
+
+    def ours(x: Tensor, where: Tensor) -> Tensor:
+        if affine:
+            return ox.affine_grid_sample(x, where, size, *options)
+        return ox.grid_sample(x, where, *options)
+
+    # The peers take no float32 grid for a 16-bit image, so to be right they widen the image.
+    def stock(x: Tensor, where: Tensor) -> Tensor:
+        points = functional.affine_grid(where, size, align) if affine else where
+        return functional.grid_sample(x.to(where.dtype), points, *options).to(dtype)
+
+    def nodes(b: Builder, x: Value, where: Value) -> Value:
+        points = b.AffineGrid(where, size, align_corners=int(align)) if affine else where
+        return b.Cast(b.GridSample(b.cast(x, where.dtype), points, **attributes), to=int(x.dtype))
+
+    taps = {"nearest": 1, "linear": 2, "cubic": 4}[mode] ** dims
+    touched = min(x.numel(), math.prod(size) * (taps if grid == "scattered" else 2))
+    has_peer = mode != "cubic" or dims == 2
+    return Case(
+        "sampler",
+        "AffineGridSample" if affine else "GridSample",
+        attributes,
+        (x, where),
+        2,
+        ours,
+        stock if has_peer else None,
+        nodes if has_peer else None,
+        touched * dtype.itemsize + where.nbytes,
+        size if affine else None,
+    )
+
+
+def cross_entropy(
+    shape: Sequence[int],
+    dtype: torch.dtype = torch.float32,
+    smoothing: float = 0.0,
+    soft: bool = False,
+) -> Case:
+    logits = (2 * torch.randn(shape)).to(dtype)
+    target = torch.randint(shape[1], (shape[0], *shape[2:]))
+    if soft:
+        target = torch.randn(shape).softmax(1).to(dtype)
+    return Case(
+        "loss",
+        "CrossEntropyLoss",
+        {"label_smoothing": smoothing},
+        (logits, target),
+        1,
+        lambda x, t: ox.cross_entropy(x, t, label_smoothing=smoothing),
+        lambda x, t: functional.cross_entropy(x, t, label_smoothing=smoothing),
+        None if soft or smoothing else lambda b, x, t: b.SoftmaxCrossEntropyLoss(x, t),
+        logits.nbytes + target.nbytes,
+    )
+
+
+def multilabel(shape: Sequence[int], targets: int, dtype: torch.dtype = torch.float32) -> Case:
+    x = torch.randn(shape).to(dtype)
+    target = torch.rand(shape).argsort().where(torch.arange(shape[1]) < targets, -1)
+    return Case(
+        "multilabel" if shape[1] >= 4000 and targets >= 20 else "small multilabel",
+        "MultiLabelMarginLoss",
+        {},
+        (x, target),
+        1,
+        ox.multilabel_margin_loss,
+        lambda x, t: functional.multilabel_margin_loss(x.to(wide_type(dtype)), t),
+        None,
+        x.nbytes + shape[0] * (targets + 1) * 8,
+    )
+
+
+def area(shape: Sequence[int], dtype: torch.dtype = torch.float32, by_row: bool = False) -> Case:
+    prediction, target = torch.randn(shape).to(dtype), torch.randn(shape).to(dtype)
+    weights = torch.from_numpy(onnx_ext.cell_areas(torch.linspace(-90, 90, shape[-2]))).to(dtype)
+    weights = weights if by_row else weights.expand(*shape[-2:]).contiguous()
+
+    def nodes(b: Builder, prediction: Value, target: Value, weights: ir.Value) -> Value:
+        error = b.Sub(prediction, target)
+        return b.ReduceMean(b.Mul(b.Mul(error, error), weights), keepdims=0)
+
+    return Case(
+        "loss",
+        "AreaWeightedLoss",
+        {},
+        (prediction, target, weights),
+        1,
+        ox.area_weighted_loss,
+        lambda prediction, target, weights: (weights * (prediction - target).square()).mean(),
+        nodes,
+        2 * prediction.nbytes + weights.nbytes,
+    )

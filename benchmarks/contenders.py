@@ -1,0 +1,126 @@
+"""A case as jobs to time: ours and the peers', in each host, checked against each other first."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime
+import torch
+from onnxruntime.capi import onnxruntime_pybind11_state as errors
+from torch import Tensor
+
+import onnx_ext
+from onnx_ext import values
+from onnx_ext.export.check import to_numpy
+from onnx_ext.graph.builder import NodeList
+
+from .cases import Case
+from .timing import Job
+
+OURS_ORT, OURS_TORCH = "ours, ORT", "ours, PyTorch"
+ORT, EAGER, COMPILED = "ORT", "PyTorch", "compiled"
+
+
+def _session_job(build: Callable[..., Any], tensors: Sequence[Tensor]) -> Job:
+    feeds = {f"x{i}": np.ascontiguousarray(to_numpy(x)) for i, x in enumerate(tensors)}
+    inputs = [ir.val(k, ir.DataType.from_numpy(x.dtype), x.shape) for k, x in feeds.items()]
+    builder = NodeList()
+    outputs = build(builder, *inputs)
+    outputs = list(outputs) if isinstance(outputs, Sequence) else [outputs]
+    graph = ir.Graph(inputs, outputs, nodes=builder.nodes, opset_imports={"": 20, "onnx_ext": 1})
+    options = onnx_ext.register(onnxruntime.SessionOptions())
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 4
+    model = ir.to_proto(ir.Model(graph, ir_version=9)).SerializeToString()
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    if any(x.dtype == torch.bfloat16 for x in tensors):
+        bound = {name: values.to_value(array) for name, array in feeds.items()}
+        return lambda: session.run_with_ort_values(None, bound)
+    return lambda: session.run(None, feeds)
+
+
+def _torch_functions(case: Case, compiled: bool) -> dict[str, Callable[..., Tensor]]:
+    functions = {OURS_TORCH: case.ours}
+    if case.stock:
+        functions[EAGER] = case.stock
+    if case.stock and compiled:
+        torch.compiler.reset()
+        torch._functorch.config.donated_buffer = False  # so that a backward pass can be repeated
+        functions[COMPILED] = torch.compile(case.stock, dynamic=False)
+    return functions
+
+
+def forward_jobs(case: Case, compiled: bool) -> dict[str, Job]:
+    jobs: dict[str, Job] = {
+        name: functools.partial(function, *case.inputs)
+        for name, function in _torch_functions(case, compiled).items()
+    }
+    if case.inputs[0].is_cuda or not case.inputs[0].is_contiguous():
+        return jobs
+    size = [case.size] if case.size else []
+    jobs[OURS_ORT] = _session_job(
+        lambda b, *inputs: b.ours(case.operator, [*inputs, *size], case.attributes), case.inputs
+    )
+    try:
+        if case.stock_nodes:
+            jobs[ORT] = _session_job(case.stock_nodes, case.inputs)
+    except (errors.NotImplemented, errors.InvalidGraph):
+        pass  # ONNX Runtime has no kernel for this type
+    return jobs
+
+
+def gradient_jobs(case: Case, compiled: bool) -> dict[str, Job]:
+    """The sampler's backward pass alone. A loss's forward and backward passes together."""
+    inputs = [x.detach().requires_grad_(i < case.learned) for i, x in enumerate(case.inputs)]
+    leaves, functions = inputs[: case.learned], _torch_functions(case, compiled)
+    jobs: dict[str, Job] = {}
+    if case.family == "sampler":
+        dy = torch.randn_like(case.ours(*case.inputs))
+        for name, function in functions.items():
+            y = function(*inputs)
+            jobs[name] = functools.partial(torch.autograd.grad, y, leaves, dy, retain_graph=True)
+        operator, tensors = f"{case.operator}Grad", (dy, *case.inputs)
+    else:
+        for name, function in functions.items():
+            jobs[name] = functools.partial(lambda f: torch.autograd.grad(f(*inputs), leaves), function)
+        operator, tensors = case.operator, tuple(case.inputs)
+    if not inputs[0].is_cuda and inputs[0].is_contiguous():
+        jobs[OURS_ORT] = _session_job(
+            lambda b, *inputs: b.ours(operator, inputs, case.attributes, (True, True)), tensors
+        )
+    return jobs
+
+
+def _as_arrays(result: Any) -> list[np.ndarray]:
+    def convert(x: Any) -> np.ndarray:
+        if isinstance(x, onnxruntime.OrtValue):
+            return values.to_array(x)
+        return to_numpy(x) if isinstance(x, Tensor) else x
+
+    return [convert(x) for x in ([result] if isinstance(result, Tensor) else result)]
+
+
+def check(case: Case, jobs: dict[str, Job], gradient: bool) -> None:
+    """Raises if one of our results is not PyTorch's, and drops a peer whose result is not.
+
+    The measure is a mean, since a point that lies on a pixel's edge may round to either side.
+    """
+    reference = jobs.get(EAGER, jobs[OURS_TORCH])
+    dtype = case.inputs[0].dtype
+    if dtype.itemsize == 2 and case.family != "sampler":  # its 16-bit sums are too rough
+        widened = [x.float() if x.is_floating_point() else x for x in case.inputs]
+        exact = Case(**vars(case) | {"inputs": widened})
+        reference = (gradient_jobs if gradient else forward_jobs)(exact, False)[EAGER]
+    expected = _as_arrays(reference())
+    rounding = torch.finfo(dtype).eps * torch.finfo(dtype).smallest_normal
+    for name in list(jobs):
+        for actual, wanted in zip(_as_arrays(jobs[name]())[::-1], expected[::-1], strict=False):
+            kind = np.float32 if wanted.ndim else np.float64
+            error = np.abs(actual.astype(kind) - wanted.astype(kind)).mean()
+            allowed = 2e-2 * np.abs(wanted.astype(kind)).mean() + rounding
+            if not error <= allowed and name in (OURS_ORT, OURS_TORCH):
+                raise AssertionError(f"{name} is off by {error:.3g}, and may be by {allowed:.3g}")
+            if not error <= allowed:
+                jobs.pop(name, None)

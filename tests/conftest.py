@@ -1,0 +1,29 @@
+import backends
+import hypothesis
+import pytest
+import torch
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=60,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("needs --slow")
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=backends.available(), ids=str, scope="session")
+def backend(request):
+    return request.param

@@ -1,0 +1,179 @@
+import numpy as np
+import onnx
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import onnx_ext
+import onnx_ext.torch as ox
+from onnx_ext.export import ExportError, export_model, register_symbolics, translation_table
+from onnx_ext.export import torchscript as symbolics
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+both_exporters = pytest.mark.parametrize("dynamo", [True, False])
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+        self.eval()
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+def our_nodes(path):
+    nodes = onnx.load(path).graph.node
+    return sorted(node.op_type.split("_")[0] for node in nodes if node.domain == "onnx_ext")
+
+
+def run(path, *inputs):
+    session = onnx_ext.InferenceSession(path, providers=["CPUExecutionProvider"])
+    feeds = {i.name: x.numpy() for i, x in zip(session.get_inputs(), inputs, strict=True)}
+    return session.run(None, feeds)
+
+
+class Everything(nn.Module):
+    """The same network from PyTorch's functions or from ours."""
+
+    def __init__(self, home):
+        super().__init__()
+        self.home, self.locate, self.weight = home, nn.Linear(3, 6), torch.rand(3)
+        self.eval()
+
+    def forward(self, x, labels, lists):
+        theta = self.locate(x.mean((2, 3))).view(-1, 2, 3)
+        if self.home is F:
+            y = F.grid_sample(x, F.affine_grid(theta, x.size(), False), align_corners=False)
+        else:
+            y = ox.affine_grid_sample(x, theta, x.size())
+        y = self.home.grid_sample(y, x[:, :2].permute(0, 2, 3, 1), "bicubic", "reflection", True)
+        scores = y.mean((2, 3))
+        return (
+            y,
+            self.home.cross_entropy(scores, labels, self.weight, ignore_index=1, label_smoothing=0.1),
+            self.home.multilabel_margin_loss(scores, lists, reduction="none"),
+            ox.area_weighted_loss(y, x, torch.tensor([[0.5]]), self.weight, kind="mae"),
+        )
+
+
+def batch(n, height, width):
+    return torch.randn(n, 3, height, width), torch.arange(n) % 3, torch.randint(-1, 3, (n, 3))
+
+
+def dynamic(dynamo, x):
+    axes = {"x": x, "labels": {0: "n"}, "lists": {0: "n"}}
+    return {"input_names": list(axes), "dynamic_shapes" if dynamo else "dynamic_axes": axes}
+
+
+ALL_NODES = [
+    "AffineGridSample",
+    "AreaWeightedLoss",
+    "CrossEntropyLoss",
+    "GridSample",
+    "MultiLabelMarginLoss",
+]
+
+
+def assert_runs_on(model, path, *batches):
+    assert our_nodes(path) == ALL_NODES
+    for inputs in batches:
+        for actual, expected in zip(run(path, *inputs), model(*inputs), strict=True):
+            np.testing.assert_allclose(actual, expected.detach(), atol=1e-5)
+
+
+@both_exporters
+@pytest.mark.parametrize("home", [F, ox])
+def test_every_operator_with_dynamic_shapes(tmp_path, home, dynamo):
+    model, path = Everything(home), tmp_path / "model.onnx"
+    options = dynamic(dynamo, x={0: "n", 2: "h", 3: "w"})
+    export_model(model, batch(4, 5, 6), path, dynamo=dynamo, **options)
+    assert_runs_on(model, path, batch(7, 9, 4), batch(1, 2, 3))
+    onnx.checker.check_model(path, full_check=True)
+    assert [file.name for file in tmp_path.iterdir()] == ["model.onnx"]
+
+
+@both_exporters
+def test_calling_torch_onnx_export_directly(tmp_path, dynamo):
+    model, path = Everything(F), tmp_path / "model.onnx"
+    options = {"custom_translation_table": translation_table(), "optimize": False} if dynamo else {}
+    with symbolics.symbolics_registered():
+        register_symbolics()
+        options |= dynamic(dynamo, x={0: "n"})
+        torch.onnx.export(model, batch(4, 5, 6), path, dynamo=dynamo, **options)
+    assert_runs_on(model, path, batch(7, 5, 6))
+
+
+@both_exporters
+def test_numbers_that_the_stock_export_gets_wrong(tmp_path, dynamo):
+    def compute(logits, label, probabilities, scores, listed, zero):
+        return (
+            F.cross_entropy(logits, label, label_smoothing=0.1),
+            F.cross_entropy(logits, probabilities),
+            F.multilabel_margin_loss(scores, listed),
+            (zero + 1e-8) * 1e8,
+            ((zero + 1).double() * 0.999999 - 1) * 1e6,
+        )
+
+    given = ([[1.0, 2, 3]], [2], [[0.2, 0.3, 0.5]], [0.1, 0.2, 0.4, 0.8], [3, 0, -1, 1], 0.0)
+    inputs = tuple(map(torch.tensor, given))
+    export_model(Function(compute), inputs, tmp_path / "m.onnx", dynamo=dynamo, verify=False)
+    *exact, decayed = run(tmp_path / "m.onnx", *inputs)
+    np.testing.assert_allclose(exact, [0.507606, 1.107606, 0.85, 1], rtol=1e-5)
+    assert decayed == pytest.approx(-1, rel=0.05)
+
+
+@both_exporters
+def test_batch_norm_in_train_mode_uses_the_batch_and_is_left_untouched(tmp_path, dynamo):
+    model, x = nn.Sequential(nn.Conv2d(2, 3, 1), nn.BatchNorm2d(3)), 5 + torch.randn(4, 2, 3, 3)
+    export_model(model, x, tmp_path / "m.onnx", dynamo=dynamo)
+    assert model.training
+    assert model[1].num_batches_tracked == model[1].running_mean.abs().sum() == 0
+    np.testing.assert_allclose(run(tmp_path / "m.onnx", x)[0], model(x).detach(), atol=1e-4)
+
+
+@both_exporters
+@pytest.mark.parametrize("dims", [2, 3])
+def test_a_grid_that_is_changed_or_kept_is_not_fused_away(tmp_path, dims, dynamo):
+    def compute(x, theta):
+        grid = F.affine_grid(theta, x.shape, True)
+        return grid, F.grid_sample(x, grid, align_corners=False), ox.grid_sample(x, grid + 0.1)
+
+    inputs = (torch.randn(2, 1, *range(3, 3 + dims)), torch.randn(2, dims, dims + 1))
+    export_model(Function(compute), inputs, tmp_path / "m.onnx", dynamo=dynamo)
+    assert our_nodes(tmp_path / "m.onnx") == ["GridSample", "GridSample"]
+
+
+@both_exporters
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16])
+def test_a_stock_call_keeps_its_type(tmp_path, dtype, dynamo):
+    def compute(x, grid, labels):
+        return F.cross_entropy(F.grid_sample(x, grid, align_corners=False), labels)
+
+    x, grid = torch.randn(2, 3, 4, 4).to(dtype), torch.rand(2, 2, 2, 2).to(dtype)
+    inputs = (x, grid, torch.randint(3, (2, 2, 2)))
+    export_model(Function(compute), inputs, tmp_path / "m.onnx", dynamo=dynamo)
+    assert our_nodes(tmp_path / "m.onnx") == ["CrossEntropyLoss", "GridSample"]
+
+
+@both_exporters
+def test_keyword_and_unused_inputs_and_external_data(tmp_path, dynamo):
+    class Model(nn.Linear):
+        def forward(self, unused, x, scale=None):
+            return {"y": super().forward(x) * scale}
+
+    model, path = Model(40, 40).eval(), tmp_path / "a b.onnx"
+    options = {"kwargs": {"scale": torch.tensor(3.0)}, "external_data": True, "dynamo": dynamo}
+    export_model(model, (torch.ones(1), torch.randn(2, 40)), path, **options)
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["a b.onnx", "a b.onnx.data"]
+
+
+def test_a_wrong_export_is_refused_and_the_old_file_kept(tmp_path):
+    path = tmp_path / "m.onnx"
+    path.write_bytes(b"old")
+    table = {torch.ops.aten.sin.default: lambda x: x + x}
+    with pytest.raises(ExportError, match=r"output .* differs in 3 of 3 values"):
+        export_model(Function(torch.sin), torch.ones(3), path, custom_translation_table=table)
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]

@@ -1,0 +1,156 @@
+"""The operators as citizens of PyTorch."""
+
+import pytest
+import torch
+from backends import assert_close
+from torch import nn
+from torch.autograd import forward_ad, gradcheck, gradgradcheck
+from torch.nn import functional as F
+
+import onnx_ext.torch as ox
+from onnx_ext.torch.operator import OPERATORS
+
+LABELS = torch.tensor([2, 0, -100, 1])
+LISTS = torch.tensor([[2, 0, -1], [1, 1, -1], [-1, 0, 0], [0, 1, 2]])
+
+
+def leaves(*shapes, dtype=torch.float64):
+    return [(2 * torch.rand(shape, dtype=dtype) - 1).requires_grad_() for shape in shapes]
+
+
+FUNCTIONS = {
+    "grid_sample": (ox.grid_sample, [(2, 2, 3, 4), (2, 2, 3, 2)]),
+    "affine": (
+        lambda x, theta: ox.affine_grid_sample(x, theta, (len(x), 2, 3, 2), "bicubic"),
+        [(2, 2, 3, 4), (2, 2, 3)],
+    ),
+    "affine_5d": (
+        lambda x, theta: ox.affine_grid_sample(x, theta, x.shape, align_corners=True),
+        [(1, 1, 2, 3, 2), (1, 3, 4)],
+    ),
+    "labels": (
+        lambda x, weight: ox.cross_entropy(x, LABELS, weight + 2, label_smoothing=0.1),
+        [(4, 3), (3,)],
+    ),
+    "plain_labels": (lambda x: 3 * ox.cross_entropy(x, LABELS), [(4, 3)]),
+    "probabilities": (
+        lambda x, target: ox.cross_entropy(x, target, reduction="none"),
+        [(2, 3, 2), (2, 3, 2)],
+    ),
+    "multilabel": (lambda x: ox.multilabel_margin_loss(x, LISTS) ** 2, [(4, 3)]),
+    "area": (ox.area_weighted_loss, [(2, 2, 3, 2), (2, 2, 3, 2), (3, 1), (2,)]),
+    "area_mae": (
+        lambda *inputs: ox.area_weighted_loss(*inputs, kind="mae", reduction="none"),
+        [(2, 3), (2, 3), (3,)],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_first_and_second_derivatives_of_every_argument(name):
+    function, shapes = FUNCTIONS[name]
+    assert gradcheck(function, leaves(*shapes))
+    assert gradgradcheck(function, leaves(*shapes))
+
+
+@pytest.mark.parametrize("padding_mode", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
+@pytest.mark.parametrize("shapes", [[(1, 2, 3, 4), (1, 2, 3, 2)], [(1, 1, 3, 2, 3), (1, 1, 2, 2, 3)]])
+def test_the_sampler_s_derivatives_in_every_mode(shapes, mode, padding_mode):
+    def sample(x, grid):
+        return ox.grid_sample(x, 1.6 * grid, mode, padding_mode)
+
+    assert gradcheck(sample, leaves(*shapes))
+    assert gradgradcheck(sample, leaves(*shapes))
+
+
+def test_a_third_derivative():
+    def slope(x, grid):
+        y = ox.grid_sample(x, grid, "bicubic")
+        return torch.autograd.grad(y.square().sum(), grid, create_graph=True)
+
+    assert gradgradcheck(slope, leaves((1, 1, 4, 4), (1, 1, 2, 2)))
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", OPERATORS)
+def test_opcheck(name, dtype, layout):
+    x, y, grid, theta, scores = leaves(
+        (2, 3, 4, 5), (2, 3, 2, 3), (2, 2, 3, 2), (2, 2, 3), (4, 3), dtype=dtype
+    )
+    x = x.detach().contiguous(memory_format=layout).requires_grad_()
+    arguments = {
+        "GridSample": (x, grid, [1]),
+        "GridSampleGrad": (y, x, grid, [1, 1]),
+        "AffineGridSample": (x, theta, [2, 3, 6, 7], [1]),
+        "AffineGridSampleGrad": (y, x, theta, [1, 0]),
+        "CrossEntropyLoss": (scores, LABELS, None, None, [1, 0]),
+        "MultiLabelMarginLoss": (scores, LISTS, None, [1, 0]),
+        "AreaWeightedLoss": (x, x.detach() / 2, torch.rand(4, 1), None, None, [1, 0]),
+    }[name]
+    assert set(torch.library.opcheck(OPERATORS[name].op, arguments).values()) == {"SUCCESS"}
+
+
+class Network(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.transformer = ox.SpatialTransformer(nn.Sequential(nn.Flatten(), nn.Linear(48, 6)))
+        self.head = nn.Linear(48, 3)
+        self.area = ox.AreaWeightedLoss(torch.rand(4, 1), [1.0, 2, 3])
+        self.labels = ox.CrossEntropyLoss(torch.rand(3), label_smoothing=0.1)
+        self.lists = ox.MultiLabelMarginLoss()
+
+    def forward(self, x, labels, lists):
+        y = self.transformer(x)
+        y = ox.grid_sample(y, y[:, :2].permute(0, 2, 3, 1), padding_mode="border")
+        scores = self.head(y.flatten(1))
+        return self.area(y, x) + self.labels(scores, labels) + self.lists(scores, lists)
+
+
+def test_compiles_whole_with_a_dynamic_batch():
+    network = Network()
+    compiled = torch.compile(network, fullgraph=True, dynamic=True)
+    for n in (4, 2):
+        batch = (torch.randn(n, 3, 4, 4), LABELS[:n].clone(), LISTS[:n].clone())
+        results = [
+            (loss := model(*batch), *torch.autograd.grad(loss, list(network.parameters())))
+            for model in (network, compiled)
+        ]
+        torch.testing.assert_close(*results)
+
+
+def test_autocast_keeps_coordinates_and_losses_in_float32():
+    network, batch = Network(), (torch.randn(4, 3, 4, 4), LABELS, LISTS)
+    stripes = (torch.arange(3840) % 2).bfloat16().reshape(1, 1, 1, -1)
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = network(*batch)
+        y = ox.grid_sample(stripes, torch.tensor([[[[2 * 3799 / 3839 - 1, 0]]]]), align_corners=True)
+    assert (loss.dtype, y.dtype, y.item()) == (torch.float32, torch.bfloat16, 1)
+    assert loss.item() == pytest.approx(network(*batch).item(), rel=0.05)
+    loss.backward()
+    assert all(parameter.grad.count_nonzero() for parameter in network.parameters())
+
+
+def test_a_loss_scale_reaches_a_float16_gradient_before_rounding():
+    x = (torch.randn(1, 1000, 1000) / 100).half().requires_grad_()
+    (65536 * ox.area_weighted_loss(x, torch.zeros_like(x), [1.0])).backward()
+    assert_close(x.grad, x.detach().double() * 2 * 65536 / x.numel())
+
+
+def test_two_backward_passes_each_get_their_own_gradient():
+    (x,) = leaves((4, 3))
+    loss = ox.cross_entropy(x, LABELS)
+    (2 * loss).backward(retain_graph=True)
+    loss.backward()
+    assert_close(x.grad, 3 * torch.autograd.grad(F.cross_entropy(x, LABELS), x)[0])
+
+
+def test_a_forward_mode_tangent_is_refused_not_dropped():
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        ox.cross_entropy(forward_ad.make_dual(torch.randn(4, 3), torch.ones(4, 3)), LABELS)
+
+
+def test_mixed_devices_are_named():
+    with pytest.raises(ValueError, match="GridSample: grid is on meta, but takes the device of X"):
+        ox.grid_sample(torch.ones(1, 1, 2, 2), torch.ones(1, 2, 2, 2, device="meta"))
