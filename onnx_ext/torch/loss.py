@@ -110,8 +110,8 @@ class _Fused(torch.autograd.Function):
         needed, (upstream,) = ctx.needs_input_grad[2:], of_loss
         # The caller gets the tensor to keep, so a second backward pass computes its own.
         early, ctx.early = ctx.early, None
-        usable = early is not None and not torch.is_grad_enabled() and is_plain_eager(of_loss)
-        if usable and upstream is not None and upstream.item() == 1:
+        usable = early is not None and upstream is not None and not torch.is_grad_enabled()
+        if usable and is_plain_eager(of_loss) and upstream.item() == 1:
             return (None, None, early, *[None] * (len(needed) - 1))
         del early
         return (None, None, *ctx.operator.differentiate(ctx, needed, (upstream, None)))

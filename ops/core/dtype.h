@@ -41,6 +41,11 @@ constexpr DType widened(DType dtype) {
   return dtype == DType::float16 || dtype == DType::bfloat16 ? DType::float32 : dtype;
 }
 
+// Of a real or an index type.
+constexpr size_t size_of(DType dtype) {
+  return dtype == DType::float64 || dtype == DType::int64 ? 8 : widened(dtype) == dtype ? 4 : 2;
+}
+
 // The 16-bit types only store. Arithmetic is done in Acc<T>.
 struct Half {
   uint16_t bits;

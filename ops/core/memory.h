@@ -31,11 +31,11 @@ class Scratch {
   int64_t capacity_ = 0;
 };
 
-// Starts bringing a line into the second-level cache. The address need not be valid.
-template <class T>
+// Starts bringing a line into the cache of that level. The address need not be valid.
+template <int kLevel = 2, class T>
 inline void prefetch(const T* base, int64_t offset) {
   const uintptr_t address = reinterpret_cast<uintptr_t>(base) + offset * sizeof(T);
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 4 - kLevel);
 }
 
 }  // namespace onnx_ext

@@ -103,6 +103,8 @@ ONNX_EXT_INLINE std::array<Vec<Acc<T>>, kRun> gather_runs(const T* base, const i
     const auto high = gather_runs<kRun / 2>(base + kRun / 2, offsets);
     for (int k = 0; k < kRun / 2; ++k) result[k] = low[k], result[k + kRun / 2] = high[k];
   } else {
+    // Hides that the last call had the same offsets: loading them again is cheaper than the spills.
+    asm("" : "+r"(offsets) : "r"(base));
     const BitsTag<T> tag;
     std::array<hn::Vec<BitsTag<T>>, kRun> parts;
     ONNX_EXT_UNROLL
@@ -143,10 +145,21 @@ ONNX_EXT_INLINE std::array<Vec<Acc<T>>, kWays> load_interleaved(const T* from) {
 template <size_t kWays, class T>
 ONNX_EXT_INLINE void store_interleaved(const std::array<Vec<Acc<T>>, kWays>& x, T* to) {
   auto* bits = reinterpret_cast<Bits<T>*>(to);
-  if constexpr (kWays == 2) {
-    hn::StoreInterleaved2(to_bits<T>(x[0]), to_bits<T>(x[1]), BitsTag<T>(), bits);
-  } else {
-    hn::StoreInterleaved3(to_bits<T>(x[0]), to_bits<T>(x[1]), to_bits<T>(x[2]), BitsTag<T>(), bits);
+  const BitsTag<T> tag;
+  const auto way = [&](int k) ONNX_EXT_LAMBDA { return to_bits<T>(x[k]); };
+  if constexpr (kWays == 1) hn::StoreU(way(0), tag, bits);
+  if constexpr (kWays == 2) hn::StoreInterleaved2(way(0), way(1), tag, bits);
+  if constexpr (kWays == 3) hn::StoreInterleaved3(way(0), way(1), way(2), tag, bits);
+  if constexpr (kWays == 4) hn::StoreInterleaved4(way(0), way(1), way(2), way(3), tag, bits);
+}
+
+// to[0 .. kRun) += from[0 .. kRun)
+template <int kRun, class A>
+ONNX_EXT_INLINE void add_run(const A* from, A* to) {
+  const hn::CappedTag<A, kRun> tag;
+  ONNX_EXT_UNROLL
+  for (size_t k = 0; k < kRun; k += hn::MaxLanes(tag)) {
+    hn::StoreU(hn::Add(hn::LoadU(tag, to + k), hn::LoadU(tag, from + k)), tag, to + k);
   }
 }
 

@@ -82,8 +82,8 @@ struct Vec {
   friend ONNX_EXT_INLINE Vec rint(Vec a) { return hn::Round(a.raw); }
   friend ONNX_EXT_INLINE Vec sqrt(Vec a) { return hn::Sqrt(a.raw); }
 
-  // For a positive argument or NaN, which Highway's logarithm alone would lose.
-  friend ONNX_EXT_INLINE Vec log(Vec a) { return Vec(hn::Log(Tag<A>(), a.raw)) + (a - a); }
+  // For an argument above -1, or NaN, which Highway's logarithm alone would lose.
+  friend ONNX_EXT_INLINE Vec log1p(Vec a) { return Vec(hn::Log1p(Tag<A>(), a.raw)) + (a - a); }
 
   friend ONNX_EXT_INLINE A sum_lanes(Vec a) { return hn::ReduceSum(Tag<A>(), a.raw); }
   friend ONNX_EXT_INLINE A min_lanes(Vec a) { return hn::ReduceMin(Tag<A>(), a.raw); }

@@ -131,12 +131,16 @@ class Rows {
     const int64_t classes = p_.classes, ahead = batch_ * classes;
     const T* x = p_.logits + row * classes;
     Position<A> at = {peak, 0, 0, 0};
-    at.sum = static_cast<A>(sum_vectors<A>(classes, [&](int64_t c, int count) ONNX_EXT_LAMBDA {
+    int64_t peaks = 0;
+    const double below = sum_vectors<A>(classes, [&](int64_t c, int count) ONNX_EXT_LAMBDA {
       prefetch(x, c + ahead);
-      const V exponential = exp(load(x + c, count) - peak);
+      const V shifted = first_lanes(load(x + c, count) - peak, count, -1),
+              exponential = exp(shifted);
       if (kept) store(exponential, kept + c);
-      return exponential;
-    }));
+      peaks += count_true(shifted == A(0));
+      return select(shifted == A(0), A(0), exponential);
+    });
+    at.rest = static_cast<A>(below + static_cast<double>(peaks - 1));
     if constexpr (kDense) {
       at.mass = static_cast<A>(sum_vectors<A>(classes, [&](int64_t c, int count) ONNX_EXT_LAMBDA {
         return dense_mass(row, c, count);
@@ -170,7 +174,7 @@ class Rows {
   }
 
   V run_batch(int64_t first, int count) const {
-    alignas(64) A peak[kLanes<A>] = {}, sum[kLanes<A>] = {}, mass[kLanes<A>] = {},
+    alignas(64) A peak[kLanes<A>] = {}, rest[kLanes<A>] = {}, mass[kLanes<A>] = {},
                   gap[kLanes<A>] = {};
     const auto kept = [&](int i) { return kept_ ? kept_ + i * stride_ : nullptr; };
     for (int i = 0; i < count; ++i) {
@@ -179,9 +183,9 @@ class Rows {
     for (int i = 0; i < count; ++i) {
       if (ignored(first + i)) continue;
       const Position<A> at = measure(first + i, peak[i], kept(i));
-      sum[i] = at.sum, mass[i] = at.mass, gap[i] = at.gap;
+      rest[i] = at.rest, mass[i] = at.mass, gap[i] = at.gap;
     }
-    const Position<V> at = {load(peak), load(sum), load(mass), load(gap)};
+    const Position<V> at = {load(peak), load(rest), load(mass), load(gap)};
     const Targets<T> targets(p_, first, count, factor_);
     if (p_.gradient) {
       const Slope<V> slopes(at, targets.scale);
@@ -256,10 +260,10 @@ class Columns {
 
     Targets<T> targets[kVectors];
     Position<V> at[kVectors];
-    V picked[kVectors];
+    V picked[kVectors], ties[kVectors];
     each([&](int j) ONNX_EXT_LAMBDA {
       targets[j] = {p_, first + j * kLanes<A>, count, factor_};
-      at[j] = {-kInfinity<A>, A(0), A(0), A(0)}, picked[j] = A(0);
+      at[j] = {-kInfinity<A>, A(0), A(0), A(0)}, picked[j] = A(0), ties[j] = A(-1);
     });
     V index = A(0);
     for (int64_t c = 0; c < p_.classes; ++c, index += A(1)) {
@@ -278,15 +282,18 @@ class Columns {
           prefetch(p_.logits, offset(c, j) + 2 * kWidth);
           V& x = strip_[c * kVectors + j];
           if (kDense) part[j].add_mass(dense_mass(c, j), x);
-          x = exp(x - at[j].peak);
-          part[j].sum += x;
+          const V shifted = x - at[j].peak;
+          x = exp(shifted);
+          part[j].rest = add_where(!(shifted == A(0)), part[j].rest, x);
+          ties[j] = add_where(shifted == A(0), ties[j], A(1));
         });
       }
       each([&](int j) ONNX_EXT_LAMBDA {
-        at[j].sum += part[j].sum, at[j].mass += part[j].mass, at[j].gap += part[j].gap;
+        at[j].rest += part[j].rest, at[j].mass += part[j].mass, at[j].gap += part[j].gap;
       });
     }
     each([&](int j) ONNX_EXT_LAMBDA {
+      at[j].rest += ties[j];
       at[j].add_mass(targets[j].spike, picked[j]);
       total.add(targets[j].report(p_, at[j], first + j * kLanes<A>, count));
     });

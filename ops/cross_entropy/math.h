@@ -12,7 +12,7 @@ namespace onnx_ext::cross_entropy {
 template <class V>
 struct Position {
   V peak;  // the largest logit
-  V sum;   // of exp(x - peak)
+  V rest;  // sum of exp(x - peak), less the peak's own 1, which would round a small loss away
   V mass;  // sum of q
   V gap;   // sum of q * (peak - x)
 
@@ -24,7 +24,7 @@ struct Position {
     gap += weigh(q, peak - logit);
   }
 
-  ONNX_EXT_INLINE V loss() const { return weigh(mass, log(sum)) + gap; }
+  ONNX_EXT_INLINE V loss() const { return weigh(mass, log1p(rest)) + gap; }
 };
 
 // The gradient at one position, with the divisions done once.
@@ -34,7 +34,7 @@ struct Slope {
 
   ONNX_EXT_INLINE Slope() = default;
   ONNX_EXT_INLINE Slope(const Position<V>& at, V upstream)
-      : peak(at.peak), softmax_scale(upstream * at.mass / at.sum), scale(upstream) {}
+      : peak(at.peak), softmax_scale(upstream * at.mass / (at.rest + V(1))), scale(upstream) {}
 
   ONNX_EXT_INLINE V of_softmax(V exponential) const { return softmax_scale * exponential; }
   ONNX_EXT_INLINE V operator()(V exponential, V q) const {

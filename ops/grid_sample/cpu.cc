@@ -3,7 +3,8 @@
 #include <cstring>
 
 #include "core/memory.h"
-#include "grid_sample/cpu_tiles.h"
+#include "grid_sample/cpu_gather.h"
+#include "grid_sample/cpu_scatter.h"
 
 namespace onnx_ext::grid_sample {
 namespace {
@@ -11,7 +12,7 @@ namespace {
 constexpr int64_t kCachedBytes = 384 << 10;  // of pixels that one task should keep in its own cache
 constexpr int64_t kScratchBytes = 32 << 20;  // the most that a task packs, if it can be helped
 constexpr int64_t kEnoughTasks = 16;
-constexpr int kPlanesAtOnce = 4;  // across points; more would evict each other from the first cache
+constexpr int kPlanesAtOnce = 4;  // of dX, that share one working-out of the taps
 
 template <int D, int K>
 constexpr int kTaps = D == 2 ? K * K : K * K * K;
@@ -33,7 +34,7 @@ class Reach {
         read_coordinates(s, tile);
         Vec<A> first = A(1 << 30), last = A(-1);
         for (int i = 0; i < tile.count; i += kLanes<A>) {
-          const auto taps = locate(load(tile.values[D - 1] + i), s.axes[D - 1], s.padding);
+          const auto taps = locate(load(tile.values[D - 1] + i), s.axes[D - 1]);
           for (int k = 0; k < K; ++k) {
             first = select(taps.inside[k], min(first, taps.pixel[k]), first);
             last = select(taps.inside[k], max(last, taps.pixel[k]), last);
@@ -66,7 +67,9 @@ int64_t cut(int64_t count, int64_t parts, int64_t i) { return count * i / parts;
 
 // Copies between planes and pixels of kLanes channels.
 template <bool kToPacked, class Plane, class Packed>
-void repack(Plane* planes, int64_t plane_stride, int channels, Packed* packed, int64_t pixels) {
+void repack(Plane* planes, int64_t plane_stride, int64_t count_of_channels, Packed* packed,
+            int64_t pixels) {
+  const auto channels = static_cast<int>(count_of_channels);
   constexpr int kWidth = kLanes<Acc<Packed>>;
   for (int64_t i = 0; i < pixels; i += kWidth) {
     const int count = static_cast<int>(min<int64_t>(pixels - i, kWidth));
@@ -80,10 +83,9 @@ void repack(Plane* planes, int64_t plane_stride, int channels, Packed* packed, i
 
 template <class P, class T, int D>
 Window<P, D> make_window(const Problem<T, D>& p, P* data, int64_t pixel_stride, Band band,
-                         int64_t first_channel, int group) {
-  Window<P, D> window{
-      data, {pixel_stride}, p.pixels,
-      band, first_channel,  static_cast<int>(min<int64_t>(group, p.channels - first_channel))};
+                         int64_t first_channel, int64_t group) {
+  Window<P, D> window{data, {pixel_stride}, p.pixels,
+                      band, first_channel,  min(group, p.channels - first_channel)};
   for (int a = 1; a < D; ++a) window.strides[a] = window.strides[a - 1] * p.size[a - 1];
   return window;
 }
@@ -109,7 +111,7 @@ class Gather {
         reach_(s, executor, packed_ && s.pixels * kPixelBytes > kCachedBytes) {
     packed_ = packed_ && plan_packing();
     if (!packed_) parts_ = ceil_div(tiles_, 4);
-    group_ = packed_ || s.channels_last ? kWidth : kPlanesAtOnce;
+    group_ = packed_ ? kWidth : s.channels;
     // Slopes are summed over channels, in order, so one task takes them all.
     shares_ = packed_ && !kSlopes ? ceil_div(s.channels, group_) : 1;
     if (kSlopes && s.affine) theta_sums_.resize(s.batch * parts_ * kTheta);
@@ -222,7 +224,7 @@ class Gather {
   const int64_t tiles_;  // of one image
   bool packed_;
   const Reach reach_;
-  int group_ = 0;       // channels in a window
+  int64_t group_ = 0;   // channels in a window
   int64_t parts_ = 0;   // of one image's points
   int64_t shares_ = 0;  // of the channels, among tasks
   std::vector<double> theta_sums_;
@@ -234,36 +236,48 @@ class Scatter {
   using A = Acc<T>;
   static constexpr int kWidth = kLanes<A>;
 
+  // Where a task sums. A copy of its band pays only if points are dense enough.
+  enum class Sums { packed, with_margins, plain };
+
  public:
   Scatter(const Sampling<T, D, K>& s, Executor& executor)
       : s_(s),
         tiles_(ceil_div(s.points, kTile)),
-        packed_(s.channels_last ||
-                s.points * kTaps<D, K> * (min<int64_t>(s.channels, kWidth) - 2) >= 4 * s.pixels),
-        group_(packed_ ? kWidth : kPlanesAtOnce),
+        sums_(choose_sums()),
+        group_(sums_ == Sums::packed ? kWidth : min<int64_t>(s.channels, kPlanesAtOnce)),
         groups_(ceil_div(s.channels, group_)),
         bands_(most_bands()),
         reach_(s, executor, bands_ > 1) {
-    // A tile that straddles bands is visited by each, if only to find its taps.
-    const int64_t fewest = packed_ || kIsNarrow<T> ? ceil_div(group_bytes(), kScratchBytes) : 1;
-    while (bands_ / 2 >= fewest && visits() > 2 * s.batch * tiles_) bands_ /= 2;
+    // A tile that straddles bands is visited by each.
+    const int64_t fewest =
+        max<int64_t>(ceil_div(group_bytes(), kScratchBytes), 1 + (s.batch * groups_ == 1));
+    while (bands_ / 2 >= fewest && bands_ * mean_reach() > 1) bands_ /= 2;
 
     const double work = (static_cast<double>(s.points) * kTaps<D, K> + s.pixels / 8.0) *
-                        (packed_ ? 3 : min<int64_t>(s.channels, group_));
-    executor.parallel_for(s.batch * groups_ * bands_, work / bands_,
-                          [&](int64_t begin, int64_t end) {
-                            Scratch<A> scratch;
-                            for (int64_t task = begin; task < end; ++task) {
-                              run_task(task / bands_ / groups_, task / bands_ % groups_ * group_,
-                                       task % bands_, scratch);
-                            }
-                          });
+                        (sums_ == Sums::packed ? 3 : group_);
+    executor.parallel_for(
+        s.batch * groups_ * bands_, work / bands_, [&](int64_t begin, int64_t end) {
+          Scratch<A> scratch;
+          for (int64_t task = begin; task < end; ++task) {
+            const int64_t index = task % bands_, extent = s.size[D - 1];
+            const Band band = {static_cast<int32_t>(cut(extent, bands_, index)),
+                               static_cast<int32_t>(cut(extent, bands_, index + 1))};
+            run_task(task / bands_ / groups_, task / bands_ % groups_ * group_, band, scratch);
+          }
+        });
   }
 
  private:
-  int64_t group_bytes() const {
-    return s_.pixels * (packed_ ? kWidth : min<int64_t>(s_.channels, group_)) * sizeof(A);
+  Sums choose_sums() const {
+    const bool dense = 4 * s_.points * kTaps<D, K> >= s_.pixels;
+    const bool many = 2 * s_.channels >= kWidth;
+    if (many && (dense || s_.channels_last)) return Sums::packed;
+    // Corners are 32-bit, and a thin image would be mostly margin.
+    const bool fits = band_width(s_) < (1 << 22) && s_.size[D - 1] >= K;
+    return dense && fits ? Sums::with_margins : Sums::plain;
   }
+
+  int64_t group_bytes() const { return s_.pixels * group_ * sizeof(A); }
 
   int64_t most_bands() const {
     const int64_t for_threads = min(ceil_div(kEnoughTasks, s_.batch * groups_), tiles_ / 8);
@@ -271,57 +285,85 @@ class Scatter {
     return min<int64_t>(std::bit_ceil(static_cast<uint64_t>(wanted)), s_.size[D - 1]);
   }
 
-  int64_t visits() const {
-    double count = 0;
+  // As a share of the image.
+  double mean_reach() const {
+    double total = 0;
     for (int64_t n = 0; n < s_.batch; ++n) {
-      for (int64_t t = 0; t < tiles_; ++t) count += reach_.of(n, t, t + 1).size();
+      for (int64_t t = 0; t < tiles_; ++t) total += reach_.of(n, t, t + 1).size();
     }
-    return static_cast<int64_t>(count * bands_ / s_.size[D - 1]);
+    return total / max<int64_t>(s_.batch * tiles_ * s_.size[D - 1], 1);
   }
 
-  void run_task(int64_t n, int64_t channel, int64_t index, Scratch<A>& scratch) const {
-    const Band band = {static_cast<int32_t>(cut(s_.size[D - 1], bands_, index)),
-                       static_cast<int32_t>(cut(s_.size[D - 1], bands_, index + 1))};
-    const int64_t pixels = band.size() * band_width(s_);
+  void run_task(int64_t n, int64_t channel, Band band, Scratch<A>& scratch) const {
     T* dx = s_.dx + n * s_.channels * s_.pixels + channel * s_.channel_stride +
             band.first * s_.strides[D - 1];
-
-    auto sums = make_window<A>(s_, nullptr, packed_ ? kWidth : 1, band, channel, group_);
-    const int planes = packed_ ? kWidth : sums.channels;
-    if (packed_ || kIsNarrow<T>) {
-      sums.data = scratch.reserve(planes * pixels), sums.channel_stride = pixels;
+    const bool in_place = sums_ == Sums::plain && !kIsNarrow<T> && !s_.channels_last;
+    auto sums = make_window(s_, reinterpret_cast<A*>(dx), 1, band, channel, group_);
+    if (in_place) {
+      for (int c = 0; c < sums.channels; ++c) {
+        std::fill_n(sums.data + c * s_.pixels, band.size() * band_width(s_), A(0));
+      }
     } else {
-      sums.data = reinterpret_cast<A*>(dx);
+      move_to_scratch(sums, scratch);
     }
-    for (int c = 0; c < planes; ++c) std::fill_n(sums.data + c * sums.channel_stride, pixels, A(0));
 
     Tile<A, D> tile;
     for (int64_t t = 0; t < tiles_; ++t) {
       if (!reach_.of(n, t, t + 1).meets(band)) continue;
       tile.place(n, t, s_.points);
       read_coordinates(s_, tile);
-      packed_ ? scatter<true>(s_, sums, tile) : scatter<false>(s_, sums, tile);
-    }
-
-    if (s_.channels_last) {
-      for (int64_t i = 0; i < pixels; ++i) {
-        store(load(sums.data + i * kWidth), dx + i * s_.channels, sums.channels);
+      if (sums_ == Sums::packed) scatter_channels(s_, sums, tile);
+      if (sums_ == Sums::with_margins) scatter_runs(s_, sums, tile);
+      for (int i = 0; sums_ == Sums::plain && i < tile.count; i += kWidth) {
+        scatter_singly(s_, sums, tile, i);
       }
-    } else if (packed_) {
-      repack<false>(dx, s_.pixels, sums.channels, sums.data, pixels);
-    } else if constexpr (kIsNarrow<T>) {
-      for (int c = 0; c < planes; ++c) {
-        for_vectors<A>(pixels, [&](int64_t i, int count) ONNX_EXT_LAMBDA {
-          store(load(sums.data + c * pixels + i, count), dx + c * s_.pixels + i, count);
-        });
+    }
+    if (!in_place) sums_ == Sums::packed ? write_packed(sums, dx) : write_planes(sums, dx);
+  }
+
+  void move_to_scratch(Window<A, D>& sums, Scratch<A>& scratch) const {
+    const int margin = sums_ == Sums::with_margins ? K : 0;
+    int64_t stride = sums_ == Sums::packed ? kWidth : 1, origin = 0;
+    for (int a = 0; a < D; ++a) {
+      sums.strides[a] = stride, origin += margin * stride;
+      stride *= (a == D - 1 ? sums.band.size() : s_.size[a]) + 2 * margin;
+    }
+    const int64_t count = sums_ == Sums::packed ? stride : stride * sums.channels;
+    sums.channel_stride = stride;
+    sums.data = std::fill_n(scratch.reserve(count), count, A(0)) - count + origin;
+  }
+
+  void write_packed(const Window<A, D>& sums, T* dx) const {
+    const int64_t pixels = sums.band.size() * band_width(s_);
+    if (!s_.channels_last) return repack<false>(dx, s_.pixels, sums.channels, sums.data, pixels);
+    for (int64_t i = 0; i < pixels; ++i) {
+      store(load(sums.data + i * kWidth), dx + i * s_.channels, static_cast<int>(sums.channels));
+    }
+  }
+
+  void write_planes(const Window<A, D>& sums, T* dx) const {
+    const int64_t width = s_.size[0], height = D == 2 ? sums.band.size() : s_.size[1];
+    for (int64_t z = 0; z < (D == 2 ? 1 : sums.band.size()); ++z) {
+      for (int64_t y = 0; y < height; ++y, dx += s_.strides[1]) {
+        for (int64_t c = 0; c < sums.channels; ++c) {
+          const A* row =
+              sums.data + c * sums.channel_stride + z * sums.strides[D - 1] + y * sums.strides[1];
+          if (s_.channels_last) {
+            for (int64_t x = 0; x < width; ++x) round_into(dx[x * s_.channels + c], row[x]);
+            continue;
+          }
+          for_vectors<A>(width, [&](int64_t x, int count) ONNX_EXT_LAMBDA {
+            store(load(row + x, count), dx + c * s_.pixels + x, count);
+          });
+        }
       }
     }
   }
 
   const Sampling<T, D, K>& s_;
   const int64_t tiles_;  // of one image
-  const bool packed_;
-  const int group_;  // channels in a window
+  const Sums sums_;
+  const int64_t group_;  // channels in a window
   const int64_t groups_;
   int64_t bands_;
   const Reach reach_;

@@ -117,65 +117,58 @@ struct Band {
   bool meets(Band other) const { return max(first, other.first) < min(end, other.end); }
 };
 
-// The taps of a vector of points.
-template <class A, int D, int K>
-struct VectorTaps {
-  Taps<Vec<A>, K> axes[D];
-
-  template <class T>
-  ONNX_EXT_INLINE VectorTaps(const Sampling<T, D, K>& s, const Tile<A, D>& tile, int i) {
-    ONNX_EXT_UNROLL
-    for (int a = 0; a < D; ++a) axes[a] = locate(load(tile.values[a] + i), s.axes[a], s.padding);
-  }
-
-  ONNX_EXT_INLINE Vec<A> weight(int axis, int k) const { return axes[axis].weight[k]; }
-  ONNX_EXT_INLINE Vec<A> slope(int axis, int k) const { return axes[axis].slope[k]; }
-  ONNX_EXT_INLINE Mask<A> inside(int axis, int k) const { return axes[axis].inside[k]; }
-
-  ONNX_EXT_INLINE Vec<A> poison() const {
-    Vec<A> sum = axes[0].poison;
-    ONNX_EXT_UNROLL
-    for (int a = 1; a < D; ++a) sum += axes[a].poison;
-    return sum;
-  }
+// Some channels of one image, within a band.
+template <class T, int D>
+struct Window {
+  T* data;  // the band's first pixel
+  int64_t strides[D], channel_stride;
+  Band band;
+  int64_t first_channel, channels;
+  int64_t before = 0, after = 0;  // how many elements may be read on each side of `data`
 };
 
-// The same taps in memory, for kernels that visit one point at a time. Pixels along the outermost
-// axis count from the start of `band`, and those outside it are not inside.
+template <class A>
+constexpr int kVectors = kTile / kLanes<A>;
+
+template <class A>
+using IndexTag = hn::Rebind<int32_t, Tag<A>>;
+
+// The taps of a vector of points, for kernels that visit one point at a time. Pixels along the
+// outermost axis count from the start of the band, and those outside it are not inside.
 template <class A, int D, int K>
-struct StoredTaps {
+struct LaneTaps {
   alignas(64) A weights[D][K][kLanes<A>], slopes[D][K][kLanes<A>], poison[kLanes<A>];
   alignas(64) int32_t pixels[D][K][kLanes<A>];  // negative where not inside
   uint64_t touching;                            // a bit for each lane with a tap in the band
 
   // Not inlined: one copy serves every kernel, and its results go through memory anyway.
-  template <class T>
-  [[gnu::noinline]] void fill(const Sampling<T, D, K>& s, const Tile<A, D>& tile, int i,
-                              Band band) {
-    const VectorTaps<A, D, K> taps(s, tile, i);
-    const hn::Rebind<int32_t, Tag<A>> tag;
+  [[gnu::noinline]] void fill(const Axis<A, K>* axes, const Tile<A, D>& tile, int i, Band band) {
+    const IndexTag<A> tag;
     auto any_inside = hn::MaskFalse(tag);
+    Vec<A> poisons = A(0);
     ONNX_EXT_UNROLL
     for (int a = 0; a < D; ++a) {
+      const auto taps = locate(load(tile.values[a] + i), axes[a]);
       ONNX_EXT_UNROLL
       for (int k = 0; k < K; ++k) {
-        auto pixel = to_int32(select(taps.inside(a, k), taps.axes[a].pixel[k], A(-1)));
+        auto pixel = to_int32(select(taps.inside[k], taps.pixel[k], A(-1)));
         if (a == D - 1) {
           pixel = hn::IfThenElse(hn::Lt(pixel, hn::Set(tag, band.end)),
                                  hn::Sub(pixel, hn::Set(tag, band.first)), hn::Set(tag, -1));
           any_inside = hn::Or(any_inside, hn::Gt(pixel, hn::Set(tag, -1)));
         }
         hn::Store(pixel, tag, pixels[a][k]);
-        store(taps.weight(a, k), weights[a][k]);
-        if (s.dwhere) store(taps.slope(a, k), slopes[a][k]);
+        store(taps.weight[k], weights[a][k]);
+        store(taps.slope[k], slopes[a][k]);
       }
+      poisons += taps.poison;
     }
-    store(taps.poison(), poison);
+    store(poisons, poison);
     touching = hn::BitsFromMask(tag, any_inside);
   }
 
   struct Lane {
-    const StoredTaps& all;
+    const LaneTaps& all;
     int lane;
 
     ONNX_EXT_INLINE A weight(int axis, int k) const { return all.weights[axis][k][lane]; }
@@ -186,7 +179,50 @@ struct StoredTaps {
     }
   };
 
-  ONNX_EXT_INLINE Lane operator[](int lane) const { return {*this, lane}; }
+  ONNX_EXT_INLINE Lane lane(int index) const { return {*this, index}; }
+};
+
+// The taps of a vector of points, for kernels that treat them as a box of K pixels on each side.
+// A row of a box is one run in memory.
+template <class A, int D, int K>
+struct BoxTaps {
+  Vec<A> weights[D][K], slopes[D][K], poison;
+  alignas(64) int32_t corners[kLanes<A>];
+  Mask<A> insides[D][K];
+  bool boxed;  // if not, padding has moved some cubic taps out of their run
+
+  ONNX_EXT_INLINE Vec<A> weight(int axis, int k) const { return weights[axis][k]; }
+  ONNX_EXT_INLINE Vec<A> slope(int axis, int k) const { return slopes[axis][k]; }
+  ONNX_EXT_INLINE Mask<A> inside(int axis, int k) const { return insides[axis][k]; }
+
+  // `place(axis, start)` says where the box starts along an axis. Returns the corners.
+  template <bool kSlopes, class Place>
+  ONNX_EXT_INLINE auto fill(const Axis<A, K>* axes, const Tile<A, D>& tile, int i,
+                            const int64_t* strides, const Place& place) {
+    const IndexTag<A> tag;
+    auto corner = hn::Zero(tag);
+    Vec<A> poisons = A(0);
+    bool runs = true;
+    ONNX_EXT_UNROLL
+    for (int a = 0; a < D; ++a) {
+      const auto taps = locate(load(tile.values[a] + i), axes[a]);
+      ONNX_EXT_UNROLL
+      for (int k = 0; k < K; ++k) {
+        weights[a][k] = taps.weight[k].raw, insides[a][k].raw = taps.inside[k].raw;
+        if (kSlopes) slopes[a][k] = taps.slope[k].raw;
+      }
+      if (K == 4 && axes[a].padding != Padding::zeros) {
+        runs &= all(taps.pixel[0] == taps.start && taps.pixel[K - 1] == taps.start + A(K - 1));
+      }
+      poisons += taps.poison;
+      const auto start = place(a, taps.start);
+      const auto stride = hn::Set(tag, static_cast<int32_t>(strides[a]));
+      corner = a == 0 ? start : hn::MulAdd(start, stride, corner);
+    }
+    poison = poisons, boxed = runs;
+    hn::Store(corner, tag, corners);
+    return corner;
+  }
 };
 
 }  // namespace

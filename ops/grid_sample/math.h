@@ -13,15 +13,19 @@ struct Axis {
   A scale, low;  // pixel = (coordinate + 1) * scale + low, so `low` is the edge that reflects
   A last;        // the last pixel
   int order;     // of the derivative that is sampled
+  Padding padding;
   // Each tap's weight, and its derivative by the coordinate, as polynomials in the position
   // between two pixels, constant term first.
   A weight[K][K], slope[K][K];
 
   Axis() = default;
-  Axis(int64_t size, bool align_corners, int derivative)
-      : low(align_corners ? 0 : -0.5), last(static_cast<A>(size - 1)), order(derivative) {
+  Axis(int64_t size, const Sampler& op, int index)
+      : low(op.align_corners ? 0 : -0.5),
+        last(static_cast<A>(size - 1)),
+        order(op.derivative[index]),
+        padding(op.padding) {
     if (static_cast<int64_t>(last) >= size) last = std::nextafter(last, A(0));
-    const double pixels_per_unit = static_cast<double>(size - align_corners) / 2;
+    const double pixels_per_unit = static_cast<double>(size - op.align_corners) / 2;
     // One aligned pixel has no scale. A tiny one keeps it under every ordinary coordinate, and
     // still lets a huge or infinite one leave the image.
     scale = static_cast<A>(std::max(pixels_per_unit, 0x1p-80));
@@ -64,7 +68,8 @@ ONNX_EXT_INLINE V polynomial(const A (&terms)[K], V t) {
 }
 
 template <class V, class A, int K>
-ONNX_EXT_INLINE Taps<V, K> locate(V coordinate, const Axis<A, K>& axis, Padding padding) {
+ONNX_EXT_INLINE Taps<V, K> locate(V coordinate, const Axis<A, K>& axis) {
+  const Padding padding = axis.padding;
   const V zero = A(0), one = A(1), last = axis.last;
   V gain = one;  // how the place in the image moves with the coordinate: 1, -1 or 0
   if (padding == Padding::reflection) {
@@ -123,31 +128,32 @@ struct Jet {
 template <class R, int D, int K, bool kSlopes, int kAxis = D - 1, class PointTaps, class Pixels>
 ONNX_EXT_INLINE Jet<R, D> interpolate(const PointTaps& taps, const Pixels& pixels) {
   Jet<R, D> sum{};
-  const auto add_tap = [&](int k) ONNX_EXT_LAMBDA {
-    const auto inside = taps.inside(kAxis, k);
-    constexpr bool kScalar = std::is_same_v<decltype(inside), const bool>;
-    if constexpr (kScalar) {
-      if (!inside) return;
-    }
-    const auto add = [&](R& total, R weight, R term)
-                         ONNX_EXT_LAMBDA { total = select(inside, total + weight * term, total); };
-    Jet<R, D> inner;
-    if constexpr (kAxis == 0) {
-      inner.value = pixels.template at<0>(taps, k);
-    } else {
-      inner = interpolate<R, D, K, kSlopes, kAxis - 1>(taps, pixels.template at<kAxis>(taps, k));
-    }
-    add(sum.value, taps.weight(kAxis, k), inner.value);
-    if constexpr (kSlopes) {
-      add(sum.slope[kAxis], taps.slope(kAxis, k), inner.value);
-      ONNX_EXT_UNROLL
-      for (int axis = 0; axis < kAxis; ++axis) {
-        add(sum.slope[axis], taps.weight(kAxis, k), inner.slope[axis]);
+  if constexpr (kAxis < 0) {
+    sum.value = pixels;
+  } else {
+    const auto add_tap = [&](int k) ONNX_EXT_LAMBDA {
+      const auto inside = taps.inside(kAxis, k);
+      constexpr bool kScalar = std::is_same_v<decltype(inside), const bool>;
+      if constexpr (kScalar) {
+        if (!inside) return;
       }
-    }
-  };
-  ONNX_EXT_UNROLL
-  for (int k = 0; k < K; ++k) add_tap(k);
+      const auto add = [&](R& total, R weight, R term) ONNX_EXT_LAMBDA {
+        total = select(inside, total + weight * term, total);
+      };
+      const Jet<R, D> inner =
+          interpolate<R, D, K, kSlopes, kAxis - 1>(taps, pixels.template at<kAxis>(taps, k));
+      add(sum.value, taps.weight(kAxis, k), inner.value);
+      if constexpr (kSlopes) {
+        add(sum.slope[kAxis], taps.slope(kAxis, k), inner.value);
+        ONNX_EXT_UNROLL
+        for (int axis = 0; axis < kAxis; ++axis) {
+          add(sum.slope[axis], taps.weight(kAxis, k), inner.slope[axis]);
+        }
+      }
+    };
+    ONNX_EXT_UNROLL
+    for (int k = 0; k < K; ++k) add_tap(k);
+  }
   return sum;
 }
 
@@ -219,7 +225,6 @@ struct Problem {
   int64_t size[D], out_size[D];
   int64_t strides[D], channel_stride;  // of X and dX
   bool channels_last, affine;
-  Padding padding;
   Lattice<A> lattice[D];
 
   const T* x;
@@ -235,7 +240,7 @@ struct Problem {
     const Shape& out = gradient ? call.inputs[0].shape : call.outputs[0].shape;
     batch = image.shape[0], channels = image.shape[1];
     pixels = image.shape.count(2), points = out.count(2);
-    channels_last = image.channels_last, affine = coordinates.rank() == 3, padding = op.padding;
+    channels_last = image.channels_last, affine = coordinates.rank() == 3;
     channel_stride = channels_last ? 1 : pixels;
     for (int axis = 0; axis < D; ++axis) {
       size[axis] = image.shape[D + 1 - axis];
@@ -262,7 +267,7 @@ struct Sampling : Problem<T, D> {
 
   Sampling(const Sampler& op, const Call& call) : Problem<T, D>(op, call) {
     for (int axis = 0; axis < D; ++axis) {
-      axes[axis] = {this->size[axis], op.align_corners, op.derivative[axis]};
+      axes[axis] = {this->size[axis], op, axis};
     }
   }
 };

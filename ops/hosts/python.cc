@@ -3,6 +3,8 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <sys/mman.h>
+
 #include <atomic>
 
 #include "core/library.h"
@@ -54,6 +56,18 @@ class CallerExecutor final : public Executor {
     return reinterpret_cast<void*>(allocate_scratch(bytes).cast<uintptr_t>());
   }
 };
+
+// A large new tensor is untouched memory, and faulting it in 4 KB at a time takes several times as
+// long as the kernel that fills it. NumPy gives its arrays the same advice.
+void prefer_huge_pages([[maybe_unused]] const Tensor& tensor) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kPage = 2 << 20;
+  const uintptr_t start = reinterpret_cast<uintptr_t>(tensor.data);
+  const uintptr_t end = (start + tensor.shape.count() * size_of(tensor.dtype)) / kPage * kPage;
+  const uintptr_t begin = (start + kPage - 1) / kPage * kPage;
+  if (end > begin + kPage) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
 
 // Sizes that are not ints (a tracer's symbols) travel through the checks as numbers.
 class Symbols {
@@ -130,6 +144,7 @@ struct Plan {
       if (addresses[i].is_none()) continue;
       wired[i] = outputs[i];
       wired[i].data = reinterpret_cast<void*>(addresses[i].cast<uintptr_t>());
+      if (device == Device::cpu) prefer_huge_pages(wired[i]);
     }
     const py::gil_scoped_release unlocked;
     kernel->run(device, {arguments.tensors, wired, executor});
