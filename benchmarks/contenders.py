@@ -8,12 +8,12 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime
 import torch
+from onnx_ext.export.check import to_numpy
 from onnxruntime.capi import onnxruntime_pybind11_state as errors
 from torch import Tensor
 
 import onnx_ext
 from onnx_ext import values
-from onnx_ext.export.check import to_numpy
 from onnx_ext.graph.builder import NodeList
 
 from .cases import Case
@@ -84,7 +84,9 @@ def gradient_jobs(case: Case, compiled: bool) -> dict[str, Job]:
         operator, tensors = f"{case.operator}Grad", (dy, *case.inputs)
     else:
         for name, function in functions.items():
-            jobs[name] = functools.partial(lambda f: torch.autograd.grad(f(*inputs), leaves), function)
+            jobs[name] = functools.partial(
+                lambda f: torch.autograd.grad(f(*inputs), leaves), function
+            )
         operator, tensors = case.operator, tuple(case.inputs)
     if not inputs[0].is_cuda and inputs[0].is_contiguous():
         jobs[OURS_ORT] = _session_job(

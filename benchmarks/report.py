@@ -27,7 +27,11 @@ def row(result: Result) -> str:
         f"{result.bytes / fastest / 1e9:.0f}",
         f"{result.memory_time / fastest:.0%}",
         f"{result.scratch / 1e6:.0f}",
-        "no peer" if not has_peer else "met" if result.margin >= 1 else f"missed ({result.margin:.2f})",
+        "no peer"
+        if not has_peer
+        else "met"
+        if result.margin >= 1
+        else f"missed ({result.margin:.2f})",
     ]
     return f"| {' | '.join(cells)} |"
 

@@ -92,7 +92,9 @@ def sweep(count: int, seed: int, most: float = 3e7) -> Workloads:
         n = spread(1, 8)
         strided = classes < 200 and rng.random() < 0.5
         shape = (n, classes, *extents(rows / n, 2)) if strided else (rows, classes)
-        return partial(cross_entropy, shape, dtype, rng.choice([0, 0, 0.1]), soft=rng.random() < 0.2)
+        return partial(
+            cross_entropy, shape, dtype, rng.choice([0, 0, 0.1]), soft=rng.random() < 0.2
+        )
 
     def name(case: partial[Case]) -> str:
         flags = [key for key, value in case.keywords.items() if value]

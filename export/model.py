@@ -66,7 +66,7 @@ def _convert(
                 model, args, custom_translation_table=table, optimize=False, **options
             )
         assert program is not None
-        yield program.model, {v.name: i for i, v in enumerate(program.model.graph.inputs)}
+        yield program.model, {str(v.name): i for i, v in enumerate(program.model.graph.inputs)}
         return
 
     # This exporter drops unused inputs, so all get names by which to tell those that are left.
@@ -92,7 +92,11 @@ def _tensors(args: tuple[Any, ...], options: dict[str, Any]) -> list[torch.Tenso
 
 
 def _verify(
-    model: Any, args: tuple[Any, ...], options: dict[str, Any], file: Path, positions: dict[str, int]
+    model: Any,
+    args: tuple[Any, ...],
+    options: dict[str, Any],
+    file: Path,
+    positions: dict[str, int],
 ) -> None:
     tensors = _tensors(args, options)
     session = InferenceSession(file, providers=["CPUExecutionProvider"])
@@ -108,7 +112,9 @@ def _verify(
     expected = [torch.as_tensor(result) for result in results if result is not None]
 
     if len(actual) < len(expected):
-        raise ExportError(f"the export has {len(actual)} outputs, but PyTorch gives {len(expected)}")
+        raise ExportError(
+            f"the export has {len(actual)} outputs, but PyTorch gives {len(expected)}"
+        )
     for output, ours, theirs in zip(session.get_outputs(), actual, expected, strict=False):
         if problem := disagreement(ours, theirs):
             hint = ""

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import onnx_ir as ir
 import torch
@@ -19,7 +19,7 @@ from .translations import TRANSLATIONS, ExportBuilder
 # The symbolic of the newest opset wins, so ours go into every one.
 _OPSETS = range(13, 24)
 _SUFFIXES = {int: "i", float: "f", str: "s"}
-_PARSERS = {"int": "i", "bool": "b", "float": "f", "str": "s"}
+_PARSERS: dict[str, Any] = {"int": "i", "bool": "b", "float": "f", "str": "s"}
 
 
 class _Session:
@@ -27,7 +27,7 @@ class _Session:
 
     registered = False
     graph: Any = None
-    notes: collections.defaultdict[Value, dict[str, Any]] = collections.defaultdict(dict)
+    notes: ClassVar[dict[Value, dict[str, Any]]] = collections.defaultdict(dict)
 
 
 class _Symbolic(ExportBuilder):
@@ -61,7 +61,8 @@ class _Symbolic(ExportBuilder):
         return value.type().varyingSizes()
 
     def annotate(self, value: Value, dtype: ir.DataType, shape: Dims | None) -> None:
-        value.setType(torch.TensorType.get().with_dtype(TORCH_TYPES[dtype]).with_sizes(shape))
+        typed: Any = torch.TensorType.get().with_dtype(TORCH_TYPES[dtype])
+        value.setType(typed.with_sizes(shape))
 
     def notes(self, value: Value) -> dict[str, Any]:
         return _Session.notes[value]

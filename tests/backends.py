@@ -6,10 +6,10 @@ import onnx_ir as ir
 import onnxruntime
 import torch
 from onnx import helper
+from onnx_ext.export.check import to_numpy
 
 import onnx_ext
 from onnx_ext import _native, values
-from onnx_ext.export.check import to_numpy
 from onnx_ext.torch.operator import OPERATORS
 
 REALS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
@@ -95,7 +95,9 @@ class Backend:
         }
         names = [name if want else "" for name, want in zip(operator.outputs, wanted, strict=True)]
         provider = "CPUExecutionProvider" if self.on_cpu else "CUDAExecutionProvider"
-        session = open_session(one_node(operator.name, arrays, attributes, names), threads, provider)
+        session = open_session(
+            one_node(operator.name, arrays, attributes, names), threads, provider
+        )
         feeds = {key: array for key, array in arrays.items() if array is not None}
         return [to_torch(array) for array in values.run(session, feeds)]
 

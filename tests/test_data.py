@@ -24,7 +24,12 @@ def test_cell_areas_follow_the_cosine_away_from_the_poles(order):
 
 @pytest.mark.parametrize(
     ("latitudes", "message"),
-    [([0, 120], "holds 120"), ([0, np.nan], "holds nan"), ([0, 9, 5], "rise or fall"), ([], "shape")],
+    [
+        ([0, 120], "holds 120"),
+        ([0, np.nan], "holds nan"),
+        ([0, 9, 5], "rise or fall"),
+        ([], "shape"),
+    ],
 )
 def test_cell_areas_errors(latitudes, message):
     with pytest.raises(ValueError, match=message):

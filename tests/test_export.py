@@ -2,13 +2,13 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from onnx_ext.export import ExportError, export_model, register_symbolics, translation_table
+from onnx_ext.export import torchscript as symbolics
 from torch import nn
 from torch.nn import functional as F
 
 import onnx_ext
 import onnx_ext.torch as ox
-from onnx_ext.export import ExportError, export_model, register_symbolics, translation_table
-from onnx_ext.export import torchscript as symbolics
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 both_exporters = pytest.mark.parametrize("dynamo", [True, False])
@@ -53,7 +53,9 @@ class Everything(nn.Module):
         scores = y.mean((2, 3))
         return (
             y,
-            self.home.cross_entropy(scores, labels, self.weight, ignore_index=1, label_smoothing=0.1),
+            self.home.cross_entropy(
+                scores, labels, self.weight, ignore_index=1, label_smoothing=0.1
+            ),
             self.home.multilabel_margin_loss(scores, lists, reduction="none"),
             ox.area_weighted_loss(y, x, torch.tensor([[0.5]]), self.weight, kind="mae"),
         )

@@ -55,7 +55,9 @@ def test_first_and_second_derivatives_of_every_argument(name):
 
 @pytest.mark.parametrize("padding_mode", ["zeros", "border", "reflection"])
 @pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
-@pytest.mark.parametrize("shapes", [[(1, 2, 3, 4), (1, 2, 3, 2)], [(1, 1, 3, 2, 3), (1, 1, 2, 2, 3)]])
+@pytest.mark.parametrize(
+    "shapes", [[(1, 2, 3, 4), (1, 2, 3, 2)], [(1, 1, 3, 2, 3), (1, 1, 2, 2, 3)]]
+)
 def test_the_sampler_s_derivatives_in_every_mode(shapes, mode, padding_mode):
     def sample(x, grid):
         return ox.grid_sample(x, 1.6 * grid, mode, padding_mode)
@@ -125,7 +127,9 @@ def test_autocast_keeps_coordinates_and_losses_in_float32():
     stripes = (torch.arange(3840) % 2).bfloat16().reshape(1, 1, 1, -1)
     with torch.autocast("cpu", torch.bfloat16):
         loss = network(*batch)
-        y = ox.grid_sample(stripes, torch.tensor([[[[2 * 3799 / 3839 - 1, 0]]]]), align_corners=True)
+        y = ox.grid_sample(
+            stripes, torch.tensor([[[[2 * 3799 / 3839 - 1, 0]]]]), align_corners=True
+        )
     assert (loss.dtype, y.dtype, y.item()) == (torch.float32, torch.bfloat16, 1)
     assert loss.item() == pytest.approx(network(*batch).item(), rel=0.05)
     loss.backward()

@@ -91,7 +91,9 @@ class Builder(abc.ABC):
         while inputs[-1] is None:
             inputs.pop()
         count = max(i for i, want in enumerate(wanted) if want) + 1
-        outputs = self.emit(_native.DOMAIN, name, [self.value(x) for x in inputs], attributes, count)
+        outputs = self.emit(
+            _native.DOMAIN, name, [self.value(x) for x in inputs], attributes, count
+        )
         if not any(description is _UNKNOWN for description in described):
             for output, (dtype, shape, _) in zip(
                 outputs, kernel.plan(described).outputs(), strict=False

@@ -145,7 +145,7 @@ def _sample_grad_backward(
 def _affine_grad_backward(
     inputs: Sequence[Any], attributes: Attributes, needed: Sequence[bool], gradients: Gradients
 ) -> Gradients:
-    """The grid is linear in theta. Second derivatives store it, and are then the plain sampler's."""
+    """The grid is linear in theta. Second derivatives store it, and are then the sampler's."""
     dy, x, theta = inputs
     of_dx, of_dtheta = gradients
     align_corners = bool(attributes.get("align_corners"))

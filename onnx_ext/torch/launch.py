@@ -56,7 +56,9 @@ class Launcher:
         elif first.is_cuda:
             _run_on_stream(plan, addresses, first.device)
         else:
-            raise ValueError(f"{self.name} runs on cpu and cuda, but its input is on {first.device}")
+            raise ValueError(
+                f"{self.name} runs on cpu and cuda, but its input is on {first.device}"
+            )
         return outputs
 
     def prepare(
@@ -73,7 +75,9 @@ class Launcher:
                 continue
             code = ONNX_TYPES.get(value.dtype)
             if code is None:
-                raise ValueError(f"{self.name}: {name} has type {value.dtype}, which it cannot take")
+                raise ValueError(
+                    f"{self.name}: {name} has type {value.dtype}, which it cannot take"
+                )
             if value.device != device:
                 raise ValueError(
                     f"{self.name}: {name} is on {value.device}, but takes the device of "
@@ -92,7 +96,9 @@ class Launcher:
         for want, (code, shape, channels_last) in zip(wanted, plan.outputs(), strict=True):
             layout = _CHANNELS_LAST[len(shape)] if channels_last else None
             outputs.append(
-                torch.empty(size=shape, dtype=TORCH_TYPES[code], device=device, memory_format=layout)
+                torch.empty(
+                    size=shape, dtype=TORCH_TYPES[code], device=device, memory_format=layout
+                )
                 if want
                 else None
             )

@@ -13,7 +13,7 @@ from .launch import Attributes, Launcher
 
 Gradients = Sequence[Tensor | None]
 
-# (inputs, attributes, which inputs need a gradient, the outputs' gradients) -> the inputs' gradients
+# (inputs, attributes, which inputs need a gradient, outputs' gradients) -> inputs' gradients
 Backward = Callable[[Sequence[Any], Attributes, Sequence[bool], Gradients], Gradients]
 
 OPERATORS: dict[str, "Operator"] = {}

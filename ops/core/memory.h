@@ -32,8 +32,9 @@ class Scratch {
 };
 
 // Starts bringing a line into the cache of that level. The address need not be valid.
+// Inlined by force: GCC deletes calls of a function that only prefetches.
 template <int kLevel = 2, class T>
-inline void prefetch(const T* base, int64_t offset) {
+[[gnu::always_inline]] inline void prefetch(const T* base, int64_t offset) {
   const uintptr_t address = reinterpret_cast<uintptr_t>(base) + offset * sizeof(T);
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 4 - kLevel);
 }

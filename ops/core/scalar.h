@@ -11,11 +11,19 @@
 #ifdef __CUDACC__
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#else
+#include <hwy/base.h>
+#endif
+
+#if defined(__CUDACC__)
 #define ONNX_EXT_INLINE __host__ __device__ __forceinline__
 #define ONNX_EXT_LAMBDA
 #define ONNX_EXT_UNROLL _Pragma("unroll")
+#elif defined(__SANITIZE_ADDRESS__)  // instrumenting every inlined copy takes ten times as long
+#define ONNX_EXT_INLINE inline
+#define ONNX_EXT_LAMBDA
+#define ONNX_EXT_UNROLL
 #else
-#include <hwy/base.h>
 #define ONNX_EXT_INLINE inline __attribute__((always_inline))
 #define ONNX_EXT_LAMBDA __attribute__((always_inline))
 #define ONNX_EXT_UNROLL _Pragma("GCC unroll 16")

@@ -76,6 +76,10 @@ struct Vec {
   friend ONNX_EXT_INLINE Vec min(Vec a, Vec b) { return hn::Min(a.raw, b.raw); }
   friend ONNX_EXT_INLINE Vec max(Vec a, Vec b) { return hn::Max(a.raw, b.raw); }
 
+#if HWY_ARCH_X86  // whose min and max give their second argument, and so keep a NaN
+  friend ONNX_EXT_INLINE Vec clamp(Vec x, Vec low, Vec high) { return min(high, max(low, x)); }
+#endif
+
   friend ONNX_EXT_INLINE Vec abs(Vec a) { return hn::Abs(a.raw); }
   friend ONNX_EXT_INLINE Vec copysign(Vec a, Vec sign) { return hn::CopySign(a.raw, sign.raw); }
   friend ONNX_EXT_INLINE Vec floor(Vec a) { return hn::Floor(a.raw); }
@@ -98,12 +102,11 @@ ONNX_EXT_INLINE Vec<float> exp(Vec<float> x) {
   constexpr float kShift = 0x1.8p23f + 127;  // rounds, and leaves a biased exponent in the low bits
   const V shifted = hn::MulAdd(x.raw, V(kLog2E).raw, V(kShift).raw);
   const V f = hn::MulAdd(x.raw, V(kLog2E).raw, (kShift - shifted).raw);
-  // 2^f on [-1/2, 1/2], to a relative error of 2e-7, and exactly 1 at 0.
-  const V p =
-      ((((1.32647272e-3f * f + 9.67151299e-3f) * f + 5.55073358e-2f) * f + 2.40222424e-1f) * f +
-       6.93147004e-1f) *
-          f +
-      1.0f;
+  // 2^f on [-1/2, 1/2], to a relative error of 2e-7, and exactly 1 at 0. The three parts of the
+  // polynomial do not wait for each other.
+  const V square = f * f, low = 6.93147004e-1f * f + 1.0f;
+  const V middle = 5.55073358e-2f * f + 2.40222424e-1f, high = 1.32647272e-3f * f + 9.67151299e-3f;
+  const V p = (high * square + middle) * square + low;
   const auto exponent = hn::ShiftLeft<23>(hn::BitCast(Tag<int32_t>(), shifted.raw));
   return hn::IfThenZeroElse((x < -86.0f).raw, (p * hn::BitCast(Tag<float>(), exponent)).raw);
 }

@@ -43,12 +43,11 @@ double check_labels(const Problem<T>& p, Executor& executor) {
 template <class T>
 struct Targets {
   using A = Acc<T>;
-  Vec<A> label = A(-1), spike = A(0), scale;
+  Vec<A> label, spike, scale;
   Mask<A> counted;
 
-  Targets() = default;
-  ONNX_EXT_INLINE Targets(const Problem<T>& p, int64_t first, int count, A factor)
-      : counted(Mask<A>::first(count)) {
+  ONNX_EXT_INLINE void read(const Problem<T>& p, int64_t first, int count, A factor) {
+    label = A(-1), spike = A(0), counted = Mask<A>::first(count);
     scale = factor * (p.scale_each ? load(p.grad_scale + first, count) : Vec<A>(p.upstream(0)));
     if (!p.indexed) return;
     alignas(64) A labels[kLanes<A>], spikes[kLanes<A>];
@@ -186,7 +185,8 @@ class Rows {
       rest[i] = at.rest, mass[i] = at.mass, gap[i] = at.gap;
     }
     const Position<V> at = {load(peak), load(rest), load(mass), load(gap)};
-    const Targets<T> targets(p_, first, count, factor_);
+    Targets<T> targets;
+    targets.read(p_, first, count, factor_);
     if (p_.gradient) {
       const Slope<V> slopes(at, targets.scale);
       alignas(64) A softmax_scale[kLanes<A>], scale[kLanes<A>];
@@ -212,81 +212,114 @@ class Rows {
   int64_t stride_ = 0;
 };
 
-// Classes are strided, and a lane is a position. A strip is kStrip vectors of positions.
+// Classes are strided, and a lane is a position. Planes are many streams, often a power of two
+// apart, so each is read once, into scratch, and prefetched and written in runs of a whole piece.
 template <class T, bool kDense>
 class Columns {
   using A = Acc<T>;
   using V = Vec<A>;
-  static constexpr int kStrip = 4;
+  static constexpr int kStrip = 4;      // vectors of positions that are worked on at once
   static constexpr int kSumEvery = 32;  // classes, after which partial sums are set aside
 
  public:
-  static constexpr int kWidth = kStrip * kLanes<A>;
+  Columns(const Problem<T>& p, A factor) : p_(p), factor_(factor), width_(width(p)) {}
 
-  Columns(const Problem<T>& p, A factor) : p_(p), factor_(factor) {}
+  // Positions in a piece.
+  static int64_t width(const Problem<T>& p) {
+    constexpr int64_t kUnit = kStrip * kLanes<A>;
+    const int64_t wanted = clamp<int64_t>(16 * kPieceLogits / (p.classes + 1), kUnit, 256);
+    return min(wanted / kUnit * kUnit, ceil_div(max<int64_t>(p.inner, 1), kLanes<A>) * kLanes<A>);
+  }
 
-  double run(int64_t begin, int64_t end) {
-    // Planes are often a power of two apart, and then evict each other. So they are read once.
-    strip_ = scratch_.reserve(p_.classes * kStrip + 1);
-    const int64_t strips = ceil_div(p_.inner, kWidth);
+  double run(int64_t begin, int64_t end) const {
+    const Problem<T> p = p_;  // a local copy, which no store can alias
+    const int64_t pieces = ceil_div(p.inner, width_), pitch = (width_ / kLanes<A> | 1) * kLanes<A>;
+    Scratch<A> scratch;
+    A* const piece = scratch.reserve(p.classes * pitch + 1);
     WideSum total;
     for (int64_t i = begin; i < end; ++i) {
-      const int64_t n = i / strips;
-      int64_t at = i % strips * kWidth;
-      if (at + kWidth <= p_.inner) {
-        run_strip<kStrip>(n, at, kLanes<A>, total);
-        continue;
+      const int64_t n = i / pieces, start = i % pieces * width_,
+                    size = min(width_, p.inner - start);
+      const int64_t origin = n * p.classes * p.inner + start;
+      Strip strip = {piece, pitch, n * p.inner + start, origin, origin + width_};
+      int64_t left = size;
+      for (; left >= kStrip * kLanes<A>; left -= kStrip * kLanes<A>) {
+        run_strip<kStrip>(p, strip, kLanes<A>, total);
       }
-      for (; at < p_.inner; at += kLanes<A>) {
-        run_strip<1>(n, at, static_cast<int>(min<int64_t>(p_.inner - at, kLanes<A>)), total);
+      for (; left > 0; left -= kLanes<A>) {
+        run_strip<1>(p, strip, static_cast<int>(min<int64_t>(left, kLanes<A>)), total);
+      }
+      for (int64_t c = 0; p.gradient && c < p.classes; ++c) {
+        for_vectors<A>(size, [&](int64_t j, int count) ONNX_EXT_LAMBDA {
+          store(load(piece + c * pitch + j), p.gradient + origin + c * p.inner + j, count);
+        });
       }
     }
     return total.total();
   }
 
  private:
+  struct Strip {
+    A* values;  // logits, then exponentials, then the gradient
+    int64_t pitch, position, offset;
+    int64_t ahead, ahead_in_row = 0;  // the next piece's line to prefetch, in the order of memory
+  };
+
+  // Does the strip, and moves it on.
   template <int kVectors>
-  ONNX_EXT_INLINE void run_strip(int64_t n, int64_t start, int count, WideSum& total) const {
-    const int64_t first = n * p_.inner + start, origin = n * p_.classes * p_.inner + start;
+  ONNX_EXT_INLINE void run_strip(const Problem<T>& p, Strip& strip, int count,
+                                 WideSum& total) const {
+    const int64_t width = width_;
     const auto each = [&](const auto& body) ONNX_EXT_LAMBDA {
       ONNX_EXT_UNROLL
       for (int j = 0; j < kVectors; ++j) body(j);
     };
-    const auto offset = [&](int64_t c, int j) { return origin + c * p_.inner + j * kLanes<A>; };
+    const auto slot = [&](int64_t c, int j) {
+      return strip.values + c * strip.pitch + j * kLanes<A>;
+    };
+    const auto offset = [&](int64_t c, int j) {
+      return strip.offset + c * p.inner + j * kLanes<A>;
+    };
     const auto dense_mass = [&](int64_t c, int j) ONNX_EXT_LAMBDA {
-      const V probability = p_.indexed ? V(0) : load(p_.probabilities, offset(c, j), count);
-      return p_.dense_mass(probability, V(p_.weight_of(c)));
+      return p.dense_mass(p.indexed ? V(0) : load(p.probabilities, offset(c, j), count),
+                          V(p.weight_of(c)));
     };
 
     Targets<T> targets[kVectors];
-    Position<V> at[kVectors];
-    V picked[kVectors], ties[kVectors];
+    V peak[kVectors];
+    V picked[kVectors], ties[kVectors];  // the label's logit, and how many others equal the peak
     each([&](int j) ONNX_EXT_LAMBDA {
-      targets[j] = {p_, first + j * kLanes<A>, count, factor_};
-      at[j] = {-kInfinity<A>, A(0), A(0), A(0)}, picked[j] = A(0), ties[j] = A(-1);
+      targets[j].read(p, strip.position + j * kLanes<A>, count, factor_);
+      peak[j] = -kInfinity<A>, picked[j] = A(0), ties[j] = A(-1);
     });
     V index = A(0);
-    for (int64_t c = 0; c < p_.classes; ++c, index += A(1)) {
+    for (int64_t c = 0; c < p.classes; ++c, index += A(1)) {
       each([&](int j) ONNX_EXT_LAMBDA {
-        const V x = strip_[c * kVectors + j] = load(p_.logits + offset(c, j), count);
-        at[j].peak = max(at[j].peak, x);
+        const V x = load(p.logits + offset(c, j), count);
+        store(x, slot(c, j));
+        peak[j] = max(peak[j], x);
         picked[j] = select(targets[j].label == index, x, picked[j]);
       });
     }
 
-    for (int64_t block = 0; block < p_.classes; block += kSumEvery) {
+    Position<V> at[kVectors];
+    each([&](int j) ONNX_EXT_LAMBDA { at[j] = {peak[j], A(0), A(0), A(0)}; });
+    for (int64_t block = 0; block < p.classes; block += kSumEvery) {
       Position<V> part[kVectors];
-      each([&](int j) ONNX_EXT_LAMBDA { part[j] = {at[j].peak, A(0), A(0), A(0)}; });
-      for (int64_t c = block; c < min(p_.classes, block + kSumEvery); ++c) {
+      each([&](int j) ONNX_EXT_LAMBDA { part[j] = {peak[j], A(0), A(0), A(0)}; });
+      for (int64_t c = block; c < min(p.classes, block + kSumEvery); ++c) {
         each([&](int j) ONNX_EXT_LAMBDA {
-          prefetch(p_.logits, offset(c, j) + 2 * kWidth);
-          V& x = strip_[c * kVectors + j];
+          prefetch(p.logits, strip.ahead + strip.ahead_in_row + j * kLanes<A>);
+          const V x = load(slot(c, j)), exponential = exp(x - peak[j]);
           if (kDense) part[j].add_mass(dense_mass(c, j), x);
-          const V shifted = x - at[j].peak;
-          x = exp(shifted);
-          part[j].rest = add_where(!(shifted == A(0)), part[j].rest, x);
-          ties[j] = add_where(shifted == A(0), ties[j], A(1));
+          store(exponential, slot(c, j));
+          // 1 at the peak, else 0. Taking it from each term keeps the small ones exact.
+          const V whole = floor(exponential);
+          part[j].rest += exponential - whole;
+          ties[j] += whole;
         });
+        strip.ahead_in_row += kVectors * kLanes<A>;
+        if (strip.ahead_in_row >= width) strip.ahead_in_row = 0, strip.ahead += p.inner;
       }
       each([&](int j) ONNX_EXT_LAMBDA {
         at[j].rest += part[j].rest, at[j].mass += part[j].mass, at[j].gap += part[j].gap;
@@ -295,34 +328,35 @@ class Columns {
     each([&](int j) ONNX_EXT_LAMBDA {
       at[j].rest += ties[j];
       at[j].add_mass(targets[j].spike, picked[j]);
-      total.add(targets[j].report(p_, at[j], first + j * kLanes<A>, count));
+      total.add(targets[j].report(p, at[j], strip.position + j * kLanes<A>, count));
     });
 
-    if (!p_.gradient) return;
-    Slope<V> slopes[kVectors];
-    each([&](int j) ONNX_EXT_LAMBDA { slopes[j] = {at[j], targets[j].scale}; });
-    index = A(0);
-    for (int64_t c = 0; c < p_.classes; ++c, index += A(1)) {
-      each([&](int j) ONNX_EXT_LAMBDA {
-        prefetch(p_.gradient, offset(c, j) + 2 * kWidth);
-        V q = select(targets[j].label == index, targets[j].spike, A(0));
+    for (int j = 0; p.gradient && j < kVectors; ++j) {
+      const Slope<V> slope(at[j], targets[j].scale);
+      const Targets<T> target = targets[j];
+      index = A(0);
+      for (int64_t c = 0; c < p.classes; ++c, index += A(1)) {
+        V q = select(target.label == index, target.spike, A(0));
         if (kDense) q += dense_mass(c, j);
-        const V slope = slopes[j](strip_[c * kVectors + j], q);
-        store(select(targets[j].counted, slope, A(0)), p_.gradient + offset(c, j), count);
-      });
+        store(select(target.counted, slope(load(slot(c, j)), q), A(0)), slot(c, j));
+      }
     }
+    constexpr int kWidth = kVectors * kLanes<A>;
+    strip.position += kWidth, strip.offset += kWidth;
+    if (p.gradient) strip.values += kWidth;
   }
 
-  const Problem<T> p_;
+  const Problem<T>& p_;
   const A factor_;
-  Scratch<V> scratch_;
-  V* strip_ = nullptr;
+  const int64_t width_;
 };
 
 template <class T, bool kDense>
 double sum_losses(const Problem<T>& p, Acc<T> factor, Executor& executor) {
   const auto sum = [&]<class Kernel>(int64_t items, int64_t logits_each, int64_t multiple) {
-    const int64_t step = ceil_div(8 * kPieceLogits, max<int64_t>(logits_each, 16) * multiple);
+    // Long enough that prefetching pays, as long as that leaves enough parts to share out.
+    const int64_t logits = clamp(items * logits_each / 64, 8 * kPieceLogits, 64 * kPieceLogits);
+    const int64_t step = ceil_div(logits, max<int64_t>(logits_each, 16) * multiple);
     return parallel_sum(
         executor, items, step * multiple, 0.5 * logits_each + 16,
         [&](int64_t begin, int64_t end) { return Kernel(p, factor).run(begin, end); });
@@ -330,8 +364,9 @@ double sum_losses(const Problem<T>& p, Acc<T> factor, Executor& executor) {
   using ByRow = Rows<T, kDense>;
   using ByColumn = Columns<T, kDense>;
   if (p.inner == 1) return sum.template operator()<ByRow>(p.outer, p.classes, ByRow::batch(p));
-  return sum.template operator()<ByColumn>(p.outer * ceil_div(p.inner, ByColumn::kWidth),
-                                           p.classes * min<int64_t>(p.inner, ByColumn::kWidth), 1);
+  const int64_t width = ByColumn::width(p);
+  return sum.template operator()<ByColumn>(p.outer * ceil_div(p.inner, width), p.classes * width,
+                                           1);
 }
 
 }  // namespace

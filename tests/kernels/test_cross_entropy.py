@@ -38,7 +38,9 @@ def test_any_shape_type_and_option(backend, data, seed):
     if data.draw(st.booleans()):
         target = torch.rand(shape).to(data.draw(companions))
     else:
-        target = torch.randint(classes, rest).to(data.draw(st.sampled_from([torch.int32, torch.int64])))
+        target = torch.randint(classes, rest).to(
+            data.draw(st.sampled_from([torch.int32, torch.int64]))
+        )
         attributes["ignore_index"] = data.draw(st.sampled_from([-100, 1, 5000]))
         target[torch.rand(rest) < 0.2] = attributes["ignore_index"]
     weight = (torch.rand(classes) + 0.1).to(data.draw(companions))
@@ -69,7 +71,9 @@ def test_known_values(backend):
     logits = torch.tensor([[1.0, 2, 3]])
     smoothed = backend(NAME, logits, torch.tensor([2]), label_smoothing=0.1)[0]
     assert smoothed.item() == pytest.approx(0.507606)
-    assert backend(NAME, logits, torch.tensor([[0.2, 0.3, 0.5]]))[0].item() == pytest.approx(1.107606)
+    assert backend(NAME, logits, torch.tensor([[0.2, 0.3, 0.5]]))[0].item() == pytest.approx(
+        1.107606
+    )
 
 
 @pytest.mark.parametrize("rest", [(), (3,)])
@@ -127,7 +131,11 @@ X, LABELS = torch.zeros(2, 3), torch.tensor([0, 1])
 @pytest.mark.parametrize(
     ("inputs", "attributes", "message"),
     [
-        ((X, LABELS), {"reduction": "avg"}, "reduction is 'avg', but takes one of: mean, sum, none"),
+        (
+            (X, LABELS),
+            {"reduction": "avg"},
+            "reduction is 'avg', but takes one of: mean, sum, none",
+        ),
         ((X, LABELS), {"label_smoothing": 1.5}, "label_smoothing is 1.5, but takes 0 to 1"),
         ((X, LABELS), {"label_smoothing": "0.1"}, "label_smoothing is a string, but takes a float"),
         ((X, LABELS[:1]), {}, r"target has shape \[1\], but takes \[2\]"),

@@ -71,9 +71,7 @@ def test_any_shape_type_and_layout(backend, data, seed, dims):
     size = [data.draw(st.integers(1, 9)) for _ in range(dims)]
     out = [*[data.draw(st.integers(1, 3)) for _ in range(dims - 1)], data.draw(around_a_vector)]
     dtype = data.draw(st.sampled_from(REALS))
-    order = data.draw(
-        st.just([0, *range(2, dims + 2), 1]) | st.permutations(list(range(dims + 2)))
-    )
+    order = data.draw(st.just([0, *range(2, dims + 2), 1]) | st.permutations(list(range(dims + 2))))
     x = torch.randn(n, channels, *size).to(dtype).permute(order).contiguous()
     x = x.permute(torch.tensor(order).argsort().tolist())
     grid = exact_grid((n, *out, dims)).to(data.draw(st.sampled_from([dtype, wide(dtype)])))
@@ -103,13 +101,16 @@ def test_images_that_are_cut_into_bands(backend, shape, dtype, angle, channels_l
     if channels_last:
         x = x.movedim(1, -1).contiguous().movedim(-1, 1)
     grid = smooth_grid(shape[0], shape[2:], angle or 0)
-    compare(backend, x, (exact_grid(grid.shape, 1.1, 2048) if angle is None else grid).to(wide(dtype)))
+    compare(
+        backend, x, (exact_grid(grid.shape, 1.1, 2048) if angle is None else grid).to(wide(dtype))
+    )
 
 
 @pytest.mark.parametrize("dtype", REALS)
 @pytest.mark.parametrize("align_corners", [0, 1])
 @pytest.mark.parametrize(
-    ("shape", "out"), [((3, 2, 8, 9), (40, 37)), ((2, 17, 6, 5), (1, 300)), ((2, 2, 4, 5, 6), (3, 7, 18))]
+    ("shape", "out"),
+    [((3, 2, 8, 9), (40, 37)), ((2, 17, 6, 5), (1, 300)), ((2, 2, 4, 5, 6), (3, 7, 18))],
 )
 def test_affine_equals_sampling_its_grid(backend, shape, out, align_corners, dtype):
     n, dims = shape[0], len(out)
@@ -199,7 +200,12 @@ def test_a_bad_pixel_reaches_only_its_own_samples(
 
 @pytest.mark.parametrize(
     ("shape", "out"),
-    [((0, 2, 3, 3), (4, 4)), ((2, 0, 3, 3), (4, 4)), ((2, 9, 3, 3), (0, 4)), ((2, 9, 0, 3), (4, 5))],
+    [
+        ((0, 2, 3, 3), (4, 4)),
+        ((2, 0, 3, 3), (4, 4)),
+        ((2, 9, 3, 3), (0, 4)),
+        ((2, 9, 0, 3), (4, 5)),
+    ],
 )
 def test_empty_tensors(backend, shape, out):
     x, dy = torch.ones(shape), torch.ones(*shape[:2], *out)
@@ -233,17 +239,32 @@ X, GRID, THETA = torch.ones(1, 2, 4, 4), torch.zeros(1, 8, 8, 2), torch.zeros(1,
 @pytest.mark.parametrize(
     ("name", "inputs", "attributes", "message"),
     [
-        ("GridSample", (X, GRID), {"mode": "lanczos"}, "mode is 'lanczos', but takes one of: linear"),
+        (
+            "GridSample",
+            (X, GRID),
+            {"mode": "lanczos"},
+            "mode is 'lanczos', but takes one of: linear",
+        ),
         ("GridSample", (X, GRID), {"mode": 1}, "mode is an integer, but takes a string"),
         ("GridSample", (X, GRID), {"padding_mode": "wrap"}, "padding_mode is 'wrap'"),
         ("GridSample", (X, GRID), {"align_corners": 2}, "align_corners is 2, but takes 0 to 1"),
-        ("GridSample", (X, torch.zeros(1, 8, 8, 3)), {}, r"grid has shape \[1, 8, 8, 3\], but a 4-D"),
+        (
+            "GridSample",
+            (X, torch.zeros(1, 8, 8, 3)),
+            {},
+            r"grid has shape \[1, 8, 8, 3\], but a 4-D",
+        ),
         ("GridSample", (X, torch.zeros(2, 8, 8, 2)), {}, "grid .* the batch size of X"),
         ("GridSample", (X[0], GRID), {}, r"X has shape \[2, 4, 4\]"),
         ("GridSample", (X.byte(), GRID), {}, "X has type uint8, but takes float32, float64"),
         ("GridSample", (X, GRID.double()), {}, "grid has type float64, but takes float32 when X"),
         ("GridSample", (X[:, :, :0], GRID), {"padding_mode": "border"}, "X .* an empty image"),
-        ("GridSampleGrad", (X, X, GRID), {}, r"dY has shape \[1, 2, 4, 4\], but takes \[1, 2, 8, 8\]"),
+        (
+            "GridSampleGrad",
+            (X, X, GRID),
+            {},
+            r"dY has shape \[1, 2, 4, 4\], but takes \[1, 2, 8, 8\]",
+        ),
         ("AffineGridSample", (X, THETA[:, :1], [1, 2, 3, 3]), {}, r"theta .* takes \[1, 2, 3\]"),
         ("AffineGridSample", (X, THETA, [1, 2, 3]), {}, r"size has shape \[3\]"),
         ("AffineGridSample", (X, THETA, [1, 2, -3, 3]), {}, "size .* no negative size"),

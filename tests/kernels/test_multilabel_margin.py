@@ -43,7 +43,9 @@ def compare(backend, x, target, upstream=None, reduction="mean"):
     reduction=st.sampled_from(["mean", "sum", "none"]),
     odd=st.sampled_from([0.0, math.nan, math.inf, -math.inf]),
 )
-def test_any_shape_type_and_value(backend, seed, rows, classes, share, dtype, index, reduction, odd):
+def test_any_shape_type_and_value(
+    backend, seed, rows, classes, share, dtype, index, reduction, odd
+):
     torch.manual_seed(seed)
     shape = (*rows, classes)
     x = exact_scores(shape).masked_fill(torch.rand(shape) < 0.05, odd).to(dtype)
@@ -88,7 +90,11 @@ def test_a_class_out_of_range(backend):
 @pytest.mark.parametrize(
     ("x", "target", "message"),
     [
-        (SCORES, SCORES > 0, "target has type bool, but takes int32 or int64; onnx_ext.label_lists"),
+        (
+            SCORES,
+            SCORES > 0,
+            "target has type bool, but takes int32 or int64; onnx_ext.label_lists",
+        ),
         (SCORES, SCORES, "target has type float32.*label_lists"),
         (SCORES, torch.tensor([1, 2]), r"target has shape \[2\], but takes \[4\]"),
         (torch.zeros(1, 1, 2), torch.zeros(1, 1, 2).long(), r"x has shape \[1, 1, 2\]"),
