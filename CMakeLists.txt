@@ -10,7 +10,7 @@ endif()
 enable_language(CXX)
 
 option(ONNX_EXT_WERROR "Treat warnings as errors" OFF)
-option(ONNX_EXT_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+option(ONNX_EXT_SANITIZE "For tests: AddressSanitizer, UBSan, and CUDA emulated on the CPU" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -65,6 +65,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
                   -mprefer-vector-width=512)
   target_compile_definitions(onnx_ext PRIVATE ONNX_EXT_HAS_AVX)
 endif()
+
+include(cmake/Cuda.cmake)
 
 list(TRANSFORM declarations REPLACE ".+" "#include \"\\0\"" OUTPUT_VARIABLE OPERATOR_INCLUDES)
 list(JOIN OPERATOR_INCLUDES "\n" OPERATOR_INCLUDES)

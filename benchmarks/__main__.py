@@ -23,6 +23,7 @@ def operators(
     sweep: Annotated[int, Option(help="Time this many random cases instead of the table.")] = 0,
     seed: int = 0,
     largest: Annotated[float, Option(help="Elements in the sweep's largest input.")] = 3e7,
+    device: Annotated[str, Option(help="cpu or cuda.")] = "cpu",
     threads: int = torch.get_num_threads(),
     simd: Annotated[str, Option(help="Our SIMD target.")] = _native.simd_target(),
     compiled: Annotated[bool, Option(help="Race torch.compile too.")] = True,
@@ -34,7 +35,9 @@ def operators(
     warnings.simplefilter("ignore")
     torch.set_num_threads(threads)
     _native.set_simd_target(simd)
-    print(f"{simd}, {threads} threads\n\n{report.HEADER}")
+    if device != "cpu":  # setting it slows every call down
+        torch.set_default_device(device)
+    print(f"{device}, {simd}, {threads} threads\n\n{report.header()}")
     results = []
     for name, make in (workloads.sweep(sweep, seed, largest) if sweep else workloads.TABLE).items():
         if re.search(only, name):
@@ -43,7 +46,7 @@ def operators(
                 results.append(result)
                 print(report.row(result), flush=True)
     if sweep:
-        print(f"\nWorst first:\n\n{report.HEADER}")
+        print(f"\nWorst first:\n\n{report.header()}")
         for result in sorted(results, key=lambda result: result.margin)[:20]:
             print(report.row(result))
     print(f"\n{report.summary(results)}")

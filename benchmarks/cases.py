@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import torch
 from torch import Tensor
@@ -142,7 +143,7 @@ def multilabel(shape: Sequence[int], targets: int, dtype: torch.dtype = torch.fl
 
 def area(shape: Sequence[int], dtype: torch.dtype = torch.float32, by_row: bool = False) -> Case:
     prediction, target = torch.randn(shape).to(dtype), torch.randn(shape).to(dtype)
-    weights = torch.from_numpy(onnx_ext.cell_areas(torch.linspace(-90, 90, shape[-2]))).to(dtype)
+    weights = torch.tensor(onnx_ext.cell_areas(np.linspace(-90, 90, shape[-2])), dtype=dtype)
     weights = weights if by_row else weights.expand(*shape[-2:]).contiguous()
 
     def nodes(b: Builder, prediction: Value, target: Value, weights: ir.Value) -> Value:

@@ -20,7 +20,7 @@ from .cases import Case
 from .timing import Job
 
 OURS_ORT, OURS_TORCH = "ours, ORT", "ours, PyTorch"
-ORT, EAGER, COMPILED = "ORT", "PyTorch", "compiled"
+ORT, EAGER, COMPILED, CUDNN = "ORT", "PyTorch", "compiled", "cuDNN"
 
 
 def _session_job(build: Callable[..., Any], tensors: Sequence[Tensor]) -> Job:
@@ -45,6 +45,16 @@ def _torch_functions(case: Case, compiled: bool) -> dict[str, Callable[..., Tens
     functions = {OURS_TORCH: case.ours}
     if case.stock:
         functions[EAGER] = case.stock
+    cudnn_case = {"mode": "linear", "padding_mode": "zeros", "align_corners": 1}
+    x = case.inputs[0]
+    if (
+        x.is_cuda
+        and x.dim() == 4
+        and (case.operator, case.attributes) == ("GridSample", cudnn_case)
+    ):
+        # PyTorch picks cuDNN for this case itself, so its own kernel is asked for by name.
+        functions[CUDNN] = functions[EAGER]
+        functions[EAGER] = lambda x, grid: torch.grid_sampler_2d(x, grid, 0, 0, True)
     if case.stock and compiled:
         torch.compiler.reset()
         torch._functorch.config.donated_buffer = False  # so that a backward pass can be repeated

@@ -10,7 +10,7 @@ import torch
 from . import contenders
 from .cases import Case
 from .contenders import EAGER, ORT, OURS_ORT, OURS_TORCH
-from .timing import Job, memory_job, race
+from .timing import Job, memory_job, on_gpu, race
 
 _TINY = 100e-6  # a peer this fast is all overhead, and is compared within its own host
 _TINY_ALLOWANCE = 25e-6  # in PyTorch
@@ -36,6 +36,10 @@ class Result:
 
     def allowed(self, interface: str) -> float:
         """The time that would just meet the goal."""
+        if on_gpu():
+            if self.family == "loss" and self.bytes > 50e6:
+                return self.memory_time / 0.85
+            return self.best_peer / (20 if self.family == "multilabel" else 1)
         if self.best_peer < _TINY:
             if interface == OURS_ORT:
                 return self.times.get(ORT, self.best_peer)
@@ -52,6 +56,10 @@ class Result:
 
 def _scratch(job: Job, outputs: int) -> int:
     """Samples resident memory during one call, which is exact enough for what is large."""
+    if on_gpu():
+        torch.cuda.reset_peak_memory_stats()
+        job()
+        return max(0, torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() - outputs)
     process, done = psutil.Process(), threading.Event()
     seen = [process.memory_info().rss]
 

@@ -5,12 +5,22 @@ import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
-from .contenders import COMPILED, EAGER, ORT, OURS_ORT, OURS_TORCH
+from .contenders import COMPILED, CUDNN, EAGER, ORT, OURS_ORT, OURS_TORCH
 from .measure import Result
+from .timing import on_gpu
 
-_TIMES = (OURS_ORT, OURS_TORCH, ORT, EAGER, COMPILED)
-_COLUMNS = ("workload", "pass", *_TIMES, "ratio", "GB/s", "of limit", "scratch MB", "goal")
-HEADER = f"| {' | '.join(_COLUMNS)} |\n|---|---|{'---:|' * (len(_COLUMNS) - 3)}---|"
+
+def _timed() -> tuple[str, ...]:
+    if on_gpu():
+        return (OURS_TORCH, EAGER, CUDNN, COMPILED)
+    return (OURS_ORT, OURS_TORCH, ORT, EAGER, COMPILED)
+
+
+def header() -> str:
+    numbers = (*_timed(), "ratio", "GB/s", "of limit", "scratch MB")
+    return (
+        f"| workload | pass | {' | '.join(numbers)} | goal |\n|---|---|{'---:|' * len(numbers)}---|"
+    )
 
 
 def _ratios(result: Result) -> list[float]:
@@ -22,7 +32,7 @@ def row(result: Result) -> str:
     cells = [
         result.name,
         result.direction,
-        *(f"{result.times[k] * 1e3:.3g}" if k in result.times else "" for k in _TIMES),
+        *(f"{result.times[k] * 1e3:.3g}" if k in result.times else "" for k in _timed()),
         " / ".join(f"{ratio:.1f}" for ratio in _ratios(result)) if has_peer else "",
         f"{result.bytes / fastest / 1e9:.0f}",
         f"{result.memory_time / fastest:.0%}",

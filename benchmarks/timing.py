@@ -10,16 +10,36 @@ import torch
 Job = Callable[[], Any]
 
 
+def on_gpu() -> bool:
+    return torch.get_default_device().type == "cuda"
+
+
+def _time_on_cpu(job: Job) -> float:
+    start = time.perf_counter()
+    job()
+    return time.perf_counter() - start
+
+
+def _time_on_gpu(job: Job) -> float:
+    """Between CUDA events. Flushing the cache first also lets the host run ahead of the device."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.empty(1 << 29, dtype=torch.uint8).zero_()
+    start.record()
+    job()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3
+
+
 def _turn(job: Job, seconds: float, between: Job | None) -> float:
     """The median of the calls that fit in `seconds`."""
+    clock = _time_on_gpu if on_gpu() else _time_on_cpu
     times: list[float] = []
     end = time.perf_counter() + seconds
     while len(times) < 2 or time.perf_counter() < end:
         if between:
             between()
-        start = time.perf_counter()
-        job()
-        times.append(time.perf_counter() - start)
+        times.append(clock(job))
     return statistics.median_low(times)
 
 
@@ -39,6 +59,9 @@ def memory_job(read: int, written: int) -> Job:
     """Reads and writes that many bytes once, with PyTorch's plainest kernels."""
     copied = min(read, written) // 4
     source, target = torch.ones(read // 4), torch.ones(written // 4)
+    if on_gpu():  # the goal there is stated in a copy's bandwidth
+        halves = torch.ones(2, (read + written) // 8)
+        return lambda: halves[0].copy_(halves[1])
     steps = []
     if copied:
         steps.append(lambda a=source[:copied], b=target[:copied]: torch.neg(a, out=b))

@@ -43,7 +43,9 @@ def open_session(model, threads=2, provider="CPUExecutionProvider"):
     options = onnx_ext.register(onnxruntime.SessionOptions())
     options.intra_op_num_threads = threads
     options.log_severity_level = 4
-    return onnxruntime.InferenceSession(model, options, providers=[provider])
+    session = onnxruntime.InferenceSession(model, options, providers=[provider])
+    assert session.get_providers()[0] == provider
+    return session
 
 
 def to_torch(array):
@@ -55,7 +57,7 @@ def to_torch(array):
 @dataclasses.dataclass(frozen=True)
 class Backend:
     host: str  # "onnxruntime" or "torch"
-    target: str  # a SIMD target, or "cuda"
+    target: str  # a SIMD target, "cuda", or "emulated": the CUDA kernels built for the CPU
 
     def __str__(self):
         return f"{self.host}-{self.target}"
@@ -78,6 +80,8 @@ class Backend:
         return outputs[0] if len(outputs) == 1 else outputs
 
     def _torch(self, operator, inputs, wanted, threads, attributes):
+        if self.target == "emulated":
+            return _emulate(OPERATORS[operator.name], inputs, wanted, attributes)
         device = "cpu" if self.on_cpu else "cuda"
         inputs = [x.to(device) if isinstance(x, torch.Tensor) else x for x in inputs]
         previous = torch.get_num_threads()
@@ -102,10 +106,31 @@ class Backend:
         return [to_torch(array) for array in values.run(session, feeds)]
 
 
+def _emulate(operator, inputs, wanted, attributes):
+    plan, outputs, _copies = operator.prepare(inputs, wanted, attributes, real=True)
+    blocks = []
+
+    # All ones are NaN or -1, so memory that a kernel fails to write shows.
+    def scratch(size):
+        blocks.append(torch.full((size,), 255, dtype=torch.uint8))
+        return blocks[-1].data_ptr()
+
+    present = [output.fill_(torch.nan) for output in outputs if output is not None]
+    plan.run_cuda([None if output is None else output.data_ptr() for output in outputs], 0, scratch)
+    return present
+
+
 def available():
     """Hosts differ only in plumbing, so ONNX Runtime runs the fastest target alone."""
     backends = [Backend("torch", target) for target in _native.SIMD_TARGETS]
-    return [*backends, Backend("onnxruntime", _native.SIMD_TARGETS[-1])]
+    backends.append(Backend("onnxruntime", _native.SIMD_TARGETS[-1]))
+    if _native.CUDA_ARCHITECTURES == "emulated":
+        backends.append(Backend("torch", "emulated"))
+    elif _native.CUDA_ARCHITECTURES and torch.cuda.is_available():
+        backends.append(Backend("torch", "cuda"))
+        if "CUDAExecutionProvider" in onnxruntime.get_available_providers():
+            backends.append(Backend("onnxruntime", "cuda"))
+    return backends
 
 
 def assert_close(actual, expected, dtype=None, scale=None):

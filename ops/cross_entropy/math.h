@@ -32,7 +32,7 @@ template <class V>
 struct Slope {
   V peak, softmax_scale, scale;
 
-  ONNX_EXT_INLINE Slope() = default;
+  Slope() = default;
   ONNX_EXT_INLINE Slope(const Position<V>& at, V upstream)
       : peak(at.peak), softmax_scale(upstream * at.mass / (at.rest + V(1))), scale(upstream) {}
 

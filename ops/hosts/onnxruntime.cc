@@ -9,13 +9,12 @@
 #include <optional>
 
 #include "core/library.h"
-#include "core/stream_pool.h"
 
 namespace onnx_ext {
 namespace {
 
-// The oldest API that has ParallelFor. A newer runtime serves it too.
-constexpr uint32_t kApiVersion = 17;
+// The oldest API that has ParallelFor and GetScratchBuffer. A newer runtime serves it too.
+constexpr uint32_t kApiVersion = 18;
 
 template <class Body>
 OrtStatus* as_status(const Body& body) noexcept {
@@ -37,11 +36,31 @@ class ContextExecutor final : public Executor {
     context_.ParallelFor(task, count, 0, data);
   }
   void* stream() override { return context_.GetGPUComputeStream(); }
-  void* device_scratch(size_t bytes) override { return scratch_.allocate(bytes, stream()); }
+
+  // From the provider's arena, tagged with the stream, as its own kernels get theirs. An arena
+  // allocates nothing once it is warm, which capturing a CUDA graph requires.
+  void* device_scratch(size_t bytes) override {
+    const OrtMemoryInfo* device = context_.GetInput(0).GetTensorMemoryInfo();
+    if (!allocator_) allocator_.reset(context_.GetAllocator(*device));
+    void* block = nullptr;
+    Ort::ThrowOnError(Ort::GetApi().KernelContext_GetScratchBuffer(context_.GetOrtKernelContext(),
+                                                                   device, bytes, &block));
+    return blocks_.emplace_back(block);
+  }
+
+  // The arena hands a freed block only to later work on the same stream, or after waiting for it.
+  ~ContextExecutor() {
+    for (void* block : blocks_) allocator_->Free(allocator_.get(), block);
+  }
 
  private:
+  struct Release {
+    void operator()(OrtAllocator* allocator) const { Ort::GetApi().ReleaseAllocator(allocator); }
+  };
+
   Ort::KernelContext context_;
-  StreamScratch scratch_;
+  std::unique_ptr<OrtAllocator, Release> allocator_;
+  std::vector<void*> blocks_;
 };
 
 // The API answers "absent" and "of another type" alike, so every type is asked for.
@@ -200,7 +219,7 @@ ONNX_EXT_EXPORT OrtStatus* RegisterCustomOps(OrtSessionOptions* options, const O
   using namespace onnx_ext;
   const OrtApi* api = base->GetApi(kApiVersion);
   if (!api) {
-    return base->GetApi(1)->CreateStatus(ORT_FAIL, "onnx-ext needs ONNX Runtime 1.17 or newer");
+    return base->GetApi(1)->CreateStatus(ORT_FAIL, "onnx-ext needs ONNX Runtime 1.18 or newer");
   }
   Ort::InitApi(api);
   return as_status([&] {

@@ -39,13 +39,13 @@ def smooth_grid(n, out, angle):
     return (F.affine_grid(1.05 * theta, [n, 1, *out], False) * 2048).round() / 2048
 
 
-def compare(backend, x, grid, **attributes):
+def compare(backend, x, grid, deterministic=0, **attributes):
     dy = torch.randn(*x.shape[:2], *grid.shape[1:-1]).to(x.dtype)
     exact = [x.double().requires_grad_(), grid.double().requires_grad_()]
     y = reference(*exact, **attributes)
     expected = torch.autograd.grad(y, exact, dy.double())
     assert_close(backend("GridSample", x, grid, **attributes), y.detach(), scale=4)
-    dx, dgrid = backend("GridSampleGrad", dy, x, grid, **attributes)
+    dx, dgrid = backend("GridSampleGrad", dy, x, grid, deterministic=deterministic, **attributes)
     assert (dx.dtype, dgrid.dtype) == (x.dtype, grid.dtype)
     assert_close(dx, expected[0], scale=max(1, expected[0].abs().max()))
     assert_close(dgrid, expected[1], scale=max(*x.shape[2:], expected[1].abs().max()))
@@ -82,6 +82,7 @@ def test_any_shape_type_and_layout(backend, data, seed, dims):
         mode=data.draw(st.sampled_from(MODES)),
         padding_mode=data.draw(st.sampled_from(PADDINGS)),
         align_corners=data.draw(st.integers(0, 1)),
+        deterministic=data.draw(st.integers(0, 1)),
     )
 
 
@@ -231,6 +232,16 @@ def test_same_bits_at_any_thread_count_and_for_either_output_alone(backend, shap
             wanted = (i == 0, i == 1)
             alone = backend(name, dy, x, where, wanted=wanted, threads=threads, deterministic=1)
             assert torch.equal(alone, both[i])
+
+
+def test_deterministic_sums_keep_each_plane_s_range(backend):
+    x, grid = torch.ones(1, 4, 3, 3), exact_grid((1, 20, 20, 2), reach=0.3) + 1 / 256
+    dy = torch.rand(1, 4, 20, 20) * torch.tensor([1e-30, 1e30, 0, 1]).view(4, 1, 1)
+    dy[0, 3, 0, 0] = math.inf
+    exact = x.double().requires_grad_()
+    (expected,) = torch.autograd.grad(reference(exact, grid.double()), exact, dy.double())
+    dx = backend("GridSampleGrad", dy, x, grid, deterministic=1, wanted=(True, False))
+    torch.testing.assert_close(dx.double(), expected, rtol=1e-5, atol=0)
 
 
 X, GRID, THETA = torch.ones(1, 2, 4, 4), torch.zeros(1, 8, 8, 2), torch.zeros(1, 2, 3)

@@ -54,7 +54,8 @@ def test_any_shape_type_and_value(
 
 
 @pytest.mark.parametrize(
-    ("shape", "most"), [((600, 14), 5), ((9, 4100), 20), ((4, 3000), 700), ((2, 9000), 5000)]
+    ("shape", "most"),
+    [((600, 14), 5), ((9, 4100), 20), ((4, 3000), 700), ((2, 9000), 5000), ((2, 140_000), 3)],
 )
 def test_sizes_that_span_tasks(backend, shape, most):
     x, target = exact_scores(shape) + 1000, lists(shape, most)
