@@ -15,7 +15,7 @@ demo: $(INSTALLED)
 	$(BIN)/python examples/digits.py
 
 bench: $(INSTALLED)
-	$(BIN)/python -m benchmarks $(ARGS)
+	$(BIN)/python -m benchmarks $(or $(ARGS),operators)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

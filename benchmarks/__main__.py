@@ -13,6 +13,8 @@ from onnx_ext import _native
 
 from . import report, workloads
 from .measure import measure
+from .models import TASKS
+from .training import time_training
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -52,6 +54,17 @@ def operators(
     print(f"\n{report.summary(results)}")
     if chart:
         report.chart(results, chart)
+
+
+@app.command()
+def training(only: str = "", threads: int = torch.get_num_threads(), rounds: int = 7) -> None:
+    """Times a training step in ONNX Runtime beside PyTorch eager, in milliseconds."""
+    torch.set_num_threads(threads)
+    print("| model | batch | ours | PyTorch | ratio | export, s |\n|---|---:|---:|---:|---:|---:|")
+    for name, make in TASKS.items():
+        if re.search(only, name):
+            torch.manual_seed(0)
+            print(f"| {name} | {' | '.join(time_training(make(), rounds))} |", flush=True)
 
 
 app()

@@ -5,5 +5,6 @@ import onnx_ext.torch  # noqa: F401  (first, for its error when PyTorch is missi
 from .dynamo import translation_table
 from .model import ExportError, export_model
 from .torchscript import register_symbolics
+from .training import export_training
 
-__all__ = ["ExportError", "export_model", "register_symbolics", "translation_table"]
+__all__ = ["ExportError", "export_model", "export_training", "register_symbolics", "translation_table"]

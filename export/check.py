@@ -1,7 +1,9 @@
 """Comparing an exported model's numbers with PyTorch's."""
 
 import contextlib
-from collections.abc import Iterator
+import logging
+import warnings
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -46,16 +48,38 @@ def disagreement(actual: np.ndarray, expected: torch.Tensor, floor: float = 1e-6
 
 
 @contextlib.contextmanager
+def quiet_exporter() -> Iterator[None]:
+    """Hides torch.onnx's notes about itself: its deprecations, and packages that are not installed."""
+    logger = logging.getLogger("torch.onnx._internal.exporter._registration")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            for category in (DeprecationWarning, FutureWarning):
+                warnings.simplefilter("ignore", category)
+            yield
+    finally:
+        logger.setLevel(level)
+
+
+@contextlib.contextmanager
+def modes_kept(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
+    modes = {module: module.training for module in modules}
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
+@contextlib.contextmanager
 def state_kept(*modules: Any) -> Iterator[None]:
     """Undoes what running modules does to their buffers and modes, and to the random stream."""
     parts = [part for m in modules if isinstance(m, torch.nn.Module) for part in m.modules()]
-    modes = [part.training for part in parts]
     buffers = [(b, b.clone()) for part in parts for b in part.buffers(recurse=False)]
     try:
-        with torch.random.fork_rng(devices=[]):
+        with modes_kept(parts), torch.random.fork_rng(devices=[]):
             yield
     finally:
-        for part, mode in zip(parts, modes, strict=True):
-            part.training = mode
         for buffer, saved in buffers:
             buffer.data.copy_(saved)

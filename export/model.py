@@ -2,7 +2,6 @@
 
 import contextlib
 import tempfile
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,10 +13,11 @@ from torch.utils import _pytree as pytree
 from onnx_ext import InferenceSession, _native, values
 from onnx_ext.files import PathLike, staged
 from onnx_ext.graph import storage
+from onnx_ext.graph.pruning import unwire_unused_outputs
 
-from .check import ExportError, disagreement, state_kept, to_numpy
+from .check import ExportError, disagreement, quiet_exporter, state_kept, to_numpy
 from .dynamo import translation_table
-from .simplify import simplify, unwire_unused_outputs
+from .simplify import simplify
 from .stock_calls import FusedAffineGrids
 from .torchscript import symbolics_registered
 
@@ -61,7 +61,7 @@ def _convert(
     options = {"verbose": False, **options}
     if options.get("dynamo", True):
         table = translation_table() | (options.pop("custom_translation_table", None) or {})
-        with state_kept(model), FusedAffineGrids():
+        with state_kept(model), quiet_exporter(), FusedAffineGrids():
             program = torch.onnx.export(
                 model, args, custom_translation_table=table, optimize=False, **options
             )
@@ -80,8 +80,7 @@ def _convert(
     }
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "model.onnx")
-        with state_kept(model), symbolics_registered(), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", category=DeprecationWarning)
+        with state_kept(model), symbolics_registered(), quiet_exporter():
             torch.onnx.export(model, args, str(file), **options)
         yield ir.load(file), {name: i for i, name in enumerate(names)}
 

@@ -8,8 +8,6 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 from onnxscript.optimizer import fold_constants
 
-from onnx_ext import _native
-
 
 def simplify(model: ir.Model) -> None:
     common.InlinePass()(model)
@@ -25,12 +23,3 @@ def simplify(model: ir.Model) -> None:
         common.OutputFixPass(),
         common.NameFixPass(),
     )(model)
-
-
-def unwire_unused_outputs(model: ir.Model) -> None:
-    """Our kernels compute every output that has a name."""
-    for node in model.graph.all_nodes():
-        if node.domain == _native.DOMAIN:
-            for output in node.outputs:
-                if not output.uses() and not output.is_graph_output():
-                    output.name = ""

@@ -14,6 +14,7 @@ import torch
 
 from onnx_ext.graph.builder import Builder, Value, widened
 from onnx_ext.standard.grid_sample import affine_grid
+from onnx_ext.torch import random  # noqa: F401  (it adds an operator)
 from onnx_ext.torch.operator import OPERATORS
 
 aten = torch.ops.aten

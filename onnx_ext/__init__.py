@@ -3,5 +3,6 @@
 from .data import cell_areas, label_lists
 from .library import library_path, register
 from .session import InferenceSession
+from .training import TrainingSession
 
-__all__ = ["InferenceSession", "cell_areas", "label_lists", "library_path", "register"]
+__all__ = ["InferenceSession", "TrainingSession", "cell_areas", "label_lists", "library_path", "register"]

@@ -39,6 +39,12 @@ def cuda_obstacle() -> str | None:
     return f"the NVIDIA driver finds no usable GPU (CUDA error {status})" if status else None
 
 
+def require_cuda(obstacle: str | None = None) -> None:
+    """ONNX Runtime itself would log a line and run on the CPU."""
+    if obstacle := obstacle or cuda_obstacle():
+        raise RuntimeError(f"{CUDA} cannot be used: {obstacle}")
+
+
 def describe() -> dict[str, str]:
     obstacle = cuda_obstacle() or (None if _native.CUDA_ARCHITECTURES else NO_CUDA_KERNELS)
     facts = {

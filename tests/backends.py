@@ -10,7 +10,7 @@ from onnx_ext.export.check import to_numpy
 
 import onnx_ext
 from onnx_ext import _native, values
-from onnx_ext.torch.operator import OPERATORS
+from onnx_ext.torch.launch import Launcher
 
 REALS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 TOLERANCES = {torch.float64: 1e-11, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
@@ -81,13 +81,13 @@ class Backend:
 
     def _torch(self, operator, inputs, wanted, threads, attributes):
         if self.target == "emulated":
-            return _emulate(OPERATORS[operator.name], inputs, wanted, attributes)
+            return _emulate(Launcher(operator.name), inputs, wanted, attributes)
         device = "cpu" if self.on_cpu else "cuda"
         inputs = [x.to(device) if isinstance(x, torch.Tensor) else x for x in inputs]
         previous = torch.get_num_threads()
         torch.set_num_threads(threads)
         try:
-            outputs = OPERATORS[operator.name].run(inputs, wanted, attributes)
+            outputs = Launcher(operator.name).run(inputs, wanted, attributes)
         finally:
             torch.set_num_threads(previous)
         return [output.cpu() for output in outputs if output is not None]

@@ -48,6 +48,7 @@ void check_type(const Input& input, DType given, const Input& first, DType of_fi
   for (const DType dtype : kRealTypes) take(kReal, dtype);
   take(kSame, of_first);
   take(kWide, widened(of_first));
+  take(kDouble, DType::float64);
   take(kIndex, DType::int32);
   take(kIndex | kSizes, DType::int64);
   if (std::find(taken, end, given) != end) return;

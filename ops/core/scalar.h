@@ -31,7 +31,7 @@
 
 namespace onnx_ext {
 
-using std::abs, std::copysign, std::exp, std::floor, std::log1p, std::rint, std::sqrt;
+using std::abs, std::copysign, std::exp, std::floor, std::log1p, std::pow, std::rint, std::sqrt;
 
 template <class A>
 constexpr A kInfinity = std::numeric_limits<A>::infinity();

@@ -12,15 +12,16 @@
 
 namespace onnx_ext {
 
-// Flags of an input. The first five say which types it takes.
+// Flags of an input. The first six say which types it takes.
 enum InputFlag : unsigned {
   kReal = 1 << 0,          // any floating-point type
   kSame = 1 << 1,          // the first input's type
   kWide = 1 << 2,          // the type that the first input is computed in
   kIndex = 1 << 3,         // int32 or int64
   kSizes = 1 << 4,         // an int64 vector that stays on the host and shapes an output
-  kOptional = 1 << 5,      // may be left out
-  kChannelsLast = 1 << 6,  // is also read in place with dimension 1 innermost
+  kDouble = 1 << 5,        // float64
+  kOptional = 1 << 6,      // may be left out
+  kChannelsLast = 1 << 7,  // is also read in place with dimension 1 innermost
 };
 
 struct Input {

@@ -1,0 +1,32 @@
+"""Leaving only the work that a graph's outputs need."""
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from .. import _native
+
+
+def unwire_unused_outputs(model: ir.Model) -> None:
+    """Our kernels compute every output that has a name."""
+    for node in model.graph.all_nodes():
+        if node.domain == _native.DOMAIN:
+            for output in node.outputs:
+                if not output.uses() and not output.is_graph_output():
+                    output.name = ""
+            while len(node.outputs) > 1 and not node.outputs[-1].name:
+                node.resize_outputs(len(node.outputs) - 1)
+
+
+def keep_outputs(model: ir.Model, outputs: Sequence[ir.Value]) -> None:
+    """Cuts the model down to `outputs`, and the nodes, inputs and initializers that feed them."""
+    graph = model.graph
+    graph.outputs.clear()
+    graph.outputs.extend(outputs)
+    common.RemoveUnusedNodesPass()(model)
+    used = [value for value in graph.inputs if value.uses() or value.is_graph_output()]
+    graph.inputs.clear()
+    graph.inputs.extend(used)
+    common.RemoveUnusedNodesPass()(model)
+    unwire_unused_outputs(model)
