@@ -65,7 +65,9 @@ class _Residual(nn.Module):
         super().__init__()
         stride = outputs // inputs
         self.body = nn.Sequential(
-            *_normed(inputs, outputs, 3, stride), nn.ReLU(inplace=True), *_normed(outputs, outputs, 3, 1)
+            *_normed(inputs, outputs, 3, stride),
+            nn.ReLU(inplace=True),
+            *_normed(outputs, outputs, 3, 1),
         )
         self.skip = nn.Sequential(*(_normed(inputs, outputs, 1, stride) if stride > 1 else ()))
 
@@ -74,7 +76,9 @@ class _Residual(nn.Module):
 
 
 def _normed(inputs: int, outputs: int, kernel: int, stride: int) -> tuple[nn.Module, ...]:
-    return nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False), nn.BatchNorm2d(outputs)
+    return nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False), nn.BatchNorm2d(
+        outputs
+    )
 
 
 def resnet18() -> Task:
@@ -84,7 +88,7 @@ def resnet18() -> Task:
         *map(_Residual, widths, widths[1:]),
         *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 10)),
     )
-    optimizer = torch.optim.SGD(model.parameters(), 1e-4, 0.9, weight_decay=1e-4)
+    optimizer = torch.optim.SGD(model.parameters(), 5e-5, 0.9, weight_decay=1e-4)
     return Task(model, optimizer, _labelled(3, 64, 64), 16)
 
 

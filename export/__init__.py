@@ -7,4 +7,10 @@ from .model import ExportError, export_model
 from .torchscript import register_symbolics
 from .training import export_training
 
-__all__ = ["ExportError", "export_model", "export_training", "register_symbolics", "translation_table"]
+__all__ = [
+    "ExportError",
+    "export_model",
+    "export_training",
+    "register_symbolics",
+    "translation_table",
+]

@@ -10,7 +10,7 @@ from onnx.defs import OpSchema
 from onnx_ext import _native
 from onnx_ext.graph.builder import Value
 
-from .translations import TRANSLATIONS, ExportBuilder
+from .translations import translations, ExportBuilder
 
 _OPSET = onnxscript.values.Opset(_native.DOMAIN, 1)
 _TYPES = [f"tensor({t})" for t in ("float", "double", "float16", "bfloat16", "int32", "int64")]
@@ -52,14 +52,14 @@ class _Recorder(ExportBuilder):
         return outputs if isinstance(outputs, Sequence) else [outputs]
 
 
-def as_table(translations: Mapping[Any, Callable[..., Any]]) -> dict[Any, Callable[..., Any]]:
+def as_table(functions: Mapping[Any, Callable[..., Any]]) -> dict[Any, Callable[..., Any]]:
     def bind(translate: Callable[..., Any]) -> Callable[..., Any]:
         def translated(*arguments: Any, **keywords: Any) -> Any:
             return translate(_Recorder(), *arguments, **keywords)
 
         return translated
 
-    return {op: bind(translate) for op, translate in translations.items()}
+    return {op: bind(translate) for op, translate in functions.items()}
 
 
 def translation_table() -> dict[Any, Callable[..., Any]]:
@@ -67,4 +67,4 @@ def translation_table() -> dict[Any, Callable[..., Any]]:
 
     The stock optimiser deletes `x + 1e-8` and `x * 0.999999`, so leave it off.
     """
-    return as_table(TRANSLATIONS)
+    return as_table(translations())

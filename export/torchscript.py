@@ -14,7 +14,7 @@ from torch.onnx import symbolic_helper
 from onnx_ext.graph.builder import Dims, Value
 from onnx_ext.torch.launch import ONNX_TYPES, TORCH_TYPES
 
-from .translations import TRANSLATIONS, ExportBuilder
+from .translations import translations, ExportBuilder
 
 # The symbolic of the newest opset wins, so ours go into every one.
 _OPSETS = range(13, 24)
@@ -93,7 +93,7 @@ def _symbolic(op: Any, translate: Callable[..., Any], context: Any, *values: Val
 
 def register_symbolics() -> None:
     """For `torch.onnx.export(..., dynamo=False)`. It lasts for the rest of the process."""
-    for op, translate in TRANSLATIONS.items():
+    for op, translate in translations().items():
         symbolic = functools.partial(_symbolic, op, translate)
         for opset in _OPSETS:
             torch.onnx.register_custom_op_symbolic(op._schema.name, symbolic, opset)
@@ -110,6 +110,6 @@ def symbolics_registered() -> Iterator[None]:
     try:
         yield
     finally:
-        for op, opset in itertools.product(TRANSLATIONS, _OPSETS):
+        for op, opset in itertools.product(translations(), _OPSETS):
             torch.onnx.unregister_custom_op_symbolic(op._schema.name, opset)
         _Session.registered = False

@@ -14,7 +14,6 @@ import torch
 
 from onnx_ext.graph.builder import Builder, Value, widened
 from onnx_ext.standard.grid_sample import affine_grid
-from onnx_ext.torch import random  # noqa: F401  (it adds an operator)
 from onnx_ext.torch.operator import OPERATORS
 
 aten = torch.ops.aten
@@ -139,8 +138,12 @@ def _batch_norm(
     return [b.Cast(y, to=int(dtype)), mean, inverse, *updated]
 
 
-TRANSLATIONS: dict[Any, Callable[..., Any]] = {
-    **{operator.op: functools.partial(_ours, name) for name, operator in OPERATORS.items()},
+def translations() -> dict[Any, Callable[..., Any]]:
+    ours = {operator.op: functools.partial(_ours, name) for name, operator in OPERATORS.items()}
+    return ours | _STOCK
+
+
+_STOCK: dict[Any, Callable[..., Any]] = {
     aten.affine_grid_generator.default: _affine_grid,
     aten.grid_sampler.default: _grid_sampler,
     aten.grid_sampler_2d.default: _grid_sampler,

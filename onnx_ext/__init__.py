@@ -5,4 +5,11 @@ from .library import library_path, register
 from .session import InferenceSession
 from .training import TrainingSession
 
-__all__ = ["InferenceSession", "TrainingSession", "cell_areas", "label_lists", "library_path", "register"]
+__all__ = [
+    "InferenceSession",
+    "TrainingSession",
+    "cell_areas",
+    "label_lists",
+    "library_path",
+    "register",
+]

@@ -48,7 +48,17 @@ def steps(rehearsal: bool) -> list[tuple[str, list[str], int]]:
         ("racecheck", sanitized("racecheck"), 55),
         (
             "benchmark",
-            [*PYTHON, "benchmarks", "operators", "--device", device, "--only", only, "--rounds", "3"],
+            [
+                *PYTHON,
+                "benchmarks",
+                "operators",
+                "--device",
+                device,
+                "--only",
+                only,
+                "--rounds",
+                "3",
+            ],
             200,
         ),
     ]

@@ -1,8 +1,7 @@
 """Translations for the backward operators that the stock exporter lacks, or does slowly."""
 
 import functools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,93 +17,6 @@ aten = torch.ops.aten
 
 def _sizes(b: ExportBuilder, value: Value) -> list[Any]:
     return list(b.shape(value) or ())
-
-
-def _each(values: Sequence[int] | int, dims: int) -> list[int]:
-    values = [values] if isinstance(values, int) else list(values)
-    return values * dims if len(values) == 1 else values
-
-
-def _weight_gradient(
-    b: ExportBuilder, image: Value, dy: Value, shape: list[int], options: dict[str, Any]
-) -> Value:
-    """Of Conv(image, weight): a convolution too, with batch and channels trading places."""
-    spatial, groups = list(range(2, len(shape))), options["group"]
-    if groups == 1:
-        image = b.Transpose(image, perm=[1, 0, *spatial])
-    else:
-        extents = _sizes(b, image)[2:]
-        image = b.Reshape(image, [-1, groups, shape[1], *extents])
-        image = b.Transpose(image, perm=[2, 1, 0, *(axis + 1 for axis in spatial)])
-        image = b.Reshape(image, [shape[1], -1, *extents])
-    swapped = options | {"strides": options["dilations"], "dilations": options["strides"]}
-    dw = b.Conv(image, b.Transpose(dy, perm=[1, 0, *spatial]), **swapped)
-    dw = b.Slice(dw, [0] * len(spatial), shape[2:], spatial)  # pixels that a stride left over
-    return b.Transpose(dw, perm=[1, 0, *spatial])
-
-
-def _convolution_backward(
-    b: ExportBuilder,
-    dy: Value,
-    x: Value,
-    weight: Value,
-    _bias_sizes: Any,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    transposed: bool,
-    _output_padding: Any,
-    groups: int,
-    _wanted: Any,
-) -> list[Value]:
-    shape, inner, outer = _sizes(b, weight), _sizes(b, x)[2:], _sizes(b, dy)[2:]
-    stride, padding, dilation = (_each(v, len(inner)) for v in (stride, padding, dilation))
-    options = {"strides": stride, "pads": padding * 2, "dilations": dilation, "group": groups}
-    spatial = list(range(2, len(shape)))
-    if transposed:
-        dx = b.Slice(b.Conv(dy, weight, **options), [0] * len(inner), inner, spatial)
-        dw = _weight_gradient(b, dy, x, shape, options)
-    else:
-        left_over = [
-            i + 2 * p - (o - 1) * s - d * (k - 1) - 1
-            for i, p, o, s, d, k in zip(inner, padding, outer, stride, dilation, shape[2:], strict=True)
-        ]
-        dx = b.ConvTranspose(dy, weight, output_padding=left_over, **options)
-        dw = _weight_gradient(b, x, dy, shape, options)
-    return [dx, dw, b.ReduceSum(dy, [0, *spatial], keepdims=0)]
-
-
-def _max_pool(
-    dims: int,
-    b: ExportBuilder,
-    x: Value,
-    kernel: Sequence[int],
-    stride: Sequence[int] = (),
-    padding: Sequence[int] | int = 0,
-    dilation: Sequence[int] | int = 1,
-    ceil_mode: bool = False,
-) -> list[Value]:
-    """One MaxPool. Its indices run over the whole tensor, and PyTorch's over a plane."""
-    y, flat = b.MaxPool(
-        x,
-        outputs=2,
-        kernel_shape=_each(kernel, dims),
-        strides=_each(stride or kernel, dims),
-        pads=_each(padding, dims) * 2,
-        dilations=_each(dilation, dims),
-        ceil_mode=int(ceil_mode),
-    )
-    indices = b.Mod(flat, math.prod(_sizes(b, x)[2:]))
-    b.notes(indices)["flat"] = flat
-    return [y, indices]
-
-
-def _max_pool_backward(b: ExportBuilder, dy: Value, x: Value, *arguments: Any) -> Value:
-    b.real = b.dtype(dy)
-    zeros = b.Expand(0.0, b.ReduceProd(b.Shape(x)))
-    flat = b.Reshape(b.notes(arguments[-1])["flat"], [-1])
-    dx = b.ScatterElements(zeros, flat, b.Reshape(dy, [-1]), reduction="add")
-    return b.Reshape(dx, b.Shape(x))
 
 
 def _separable(op: Any, b: ExportBuilder, dy: Value, *arguments: Any, **keywords: Any) -> Value:
@@ -140,19 +52,14 @@ _SEPARABLE = [
     *(f"_adaptive_avg_pool{dims}d{way}" for dims in (2, 3) for way in ("", "_backward")),
     *(f"upsample_nearest{dims}d_backward" for dims in (1, 2, 3)),
     *(f"_upsample_nearest_exact{dims}d_backward" for dims in (1, 2, 3)),
-    *(f"upsample_{kind}_backward" for kind in ("linear1d", "bilinear2d", "bicubic2d", "trilinear3d")),
+    *(
+        f"upsample_{kind}_backward"
+        for kind in ("linear1d", "bilinear2d", "bicubic2d", "trilinear3d")
+    ),
 ]
 
 BACKWARD_TRANSLATIONS: dict[Any, Callable[..., Any]] = {
-    aten.convolution_backward.default: _convolution_backward,
-    aten.max_pool2d_with_indices.default: functools.partial(_max_pool, 2),
-    aten.max_pool3d_with_indices.default: functools.partial(_max_pool, 3),
-    aten.max_pool2d_with_indices_backward.default: _max_pool_backward,
-    aten.max_pool3d_with_indices_backward.default: _max_pool_backward,
-    **{
-        op: functools.partial(_separable, op)
-        for op in (getattr(aten, name).default for name in _SEPARABLE)
-    },
+    op: functools.partial(_separable, op) for op in (getattr(aten, n).default for n in _SEPARABLE)
 }
 
 # The stock translations of these give wrong or no values for what only the backward pass reads.
@@ -170,6 +77,21 @@ def _adaptive_max_pool_backward(dy: torch.Tensor, x: torch.Tensor, indices: torc
     return planes.scatter_add(2, indices.flatten(2), dy.flatten(2)).view(x.shape)
 
 
+def _slice_backward(dy: torch.Tensor, sizes: Any, dim: int, start: int, end: int, step: int) -> Any:
+    """As padding, which is many times as fast as the stock scatter."""
+    if step != 1 or not isinstance(start, int):
+        return dy.new_zeros(sizes).slice_scatter(dy, dim, start, end, step)
+    before = (
+        torch.sym_min(start, sizes[dim]) if start >= 0 else torch.sym_max(start + sizes[dim], 0)
+    )
+    inner = [0, 0] * (dy.dim() - 1 - dim % dy.dim())
+    return aten.constant_pad_nd(dy, [*inner, before, sizes[dim] - before - dy.shape[dim]])
+
+
+def _select_backward(dy: torch.Tensor, sizes: Any, dim: int, index: int) -> Any:
+    return _slice_backward(dy.unsqueeze(dim), sizes, dim, index, index + 1, 1)
+
+
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """What is rewritten in simpler operators while the step is traced."""
     backward = {
@@ -179,6 +101,8 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     }
     return {
         **backward,
+        aten.slice_backward.default: _slice_backward,
+        aten.select_backward.default: _select_backward,
         **get_decompositions(_WRONG_IN_TRAINING),
         aten.adaptive_max_pool2d_backward.default: _adaptive_max_pool_backward,
         aten.adaptive_max_pool3d_backward.default: _adaptive_max_pool_backward,

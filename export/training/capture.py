@@ -19,10 +19,11 @@ from onnx_ext.training import layout
 
 from ..check import ExportError, modes_kept
 from ..dynamo import as_table
-from ..translations import TRANSLATIONS
+from ..translations import translations
 from .backward import BACKWARD_TRANSLATIONS, decompositions
 from .losses import SUM, FusedLosses
 from .randomness import CounterBased
+from .windows import SlidingWindows
 
 
 class Objective(nn.Module):
@@ -61,7 +62,9 @@ class Objective(nn.Module):
             raise ExportError("the loss does not depend on any parameter of the optimizer")
         one = torch.ones((), dtype=loss.dtype, device=loss.device)
         gradients = torch.autograd.grad(loss, [state[n] for n in trained], one, allow_unused=True)
-        results = {layout.GRADIENT + n: g for n, g in zip(trained, gradients, strict=True) if g is not None}
+        results = {
+            layout.GRADIENT + n: g for n, g in zip(trained, gradients, strict=True) if g is not None
+        }
         return loss, results | {layout.NEXT + name: state[name] for name in self.buffer_names}
 
 
@@ -87,36 +90,53 @@ def capture(
     names, facts = list(objective.tensors), dict[str, Any]()
 
     def step(*flat: Tensor) -> tuple[Tensor, ...]:
-        state, key, tensors = dict(zip(names, flat, strict=False)), flat[len(names)], flat[len(names) + 1 :]
-        with train_mode(objective), FusedLosses() as losses:
+        state, key, tensors = (
+            dict(zip(names, flat, strict=False)),
+            flat[len(names)],
+            flat[len(names) + 1 :],
+        )
+        with train_mode(objective), FusedLosses() as losses, SlidingWindows():
             loss, results = objective.differentiate(state, trained, tensors, key)
         denominator = losses.denominator(loss)
         facts["mean"] = denominator is not SUM
         if denominator is None:
             denominator = tensors[0].shape[0]
         if not isinstance(denominator, Tensor):
-            denominator = torch.full((), 1 if denominator is SUM else denominator, dtype=torch.int64)
+            denominator = torch.full(
+                (), 1 if denominator is SUM else denominator, dtype=torch.int64
+            )
         with modes_kept(objective.modules()), FusedLosses(), CounterBased(key), torch.no_grad():
             eval_loss, output = objective.eval().run(state, tensors)
         leaves = [leaf for leaf in pytree.tree_leaves(output) if isinstance(leaf, Tensor)]
         facts["predictions"] = _structure(output, len(leaves))
-        results |= {layout.LOSS: loss, layout.DENOMINATOR: denominator.double(), layout.EVAL_LOSS: eval_loss}
+        results |= {
+            layout.LOSS: loss,
+            layout.DENOMINATOR: denominator.double(),
+            layout.EVAL_LOSS: eval_loss,
+        }
         results |= {f"{layout.PREDICTION}{i}": leaf for i, leaf in enumerate(leaves)}
         facts["outputs"] = list(results)
         return tuple(result.detach().clone() for result in results.values())
 
-    example = (*(t.detach() for t in objective.tensors.values()), torch.zeros(2, dtype=torch.int64), *batch.values())
+    example = (
+        *(t.detach() for t in objective.tensors.values()),
+        torch.zeros(2, dtype=torch.int64),
+        *batch.values(),
+    )
     dynamic = [*[False] * (len(names) + 1), *batched]
     graph = _trace(step, example, dynamic, [name in trained for name in names])
     size = torch.export.Dim.DYNAMIC
     program = torch.export.export(
-        _Flat(graph), example, dynamic_shapes=(tuple({0: size} if d else None for d in dynamic),), strict=False
+        _Flat(graph),
+        example,
+        dynamic_shapes=(tuple({0: size} if d else None for d in dynamic),),
+        strict=False,
     )
     exported = torch.onnx.export(
         program,
         input_names=[*names, layout.KEY, *batch],
         output_names=facts["outputs"],
-        custom_translation_table=as_table(TRANSLATIONS | BACKWARD_TRANSLATIONS),
+        custom_translation_table=as_table(translations() | BACKWARD_TRANSLATIONS),
         optimize=False,
         verbose=False,
     )
@@ -130,7 +150,9 @@ def naming_the_cause() -> Iterator[None]:
     try:
         yield
     except symbolic_shapes.GuardOnDataDependentSymNode as error:
-        raise ExportError("the model's control flow or shapes depend on a tensor's values") from error
+        raise ExportError(
+            "the model's control flow or shapes depend on a tensor's values"
+        ) from error
     except torch.onnx.OnnxExporterError as error:
         cause: BaseException = error
         while cause.__cause__:
@@ -155,7 +177,10 @@ def _structure(output: Any, leaves: int) -> list[str] | int | None:
 
 
 def _trace(
-    step: Callable[..., Any], example: Sequence[Tensor], dynamic: Sequence[bool], learned: list[bool]
+    step: Callable[..., Any],
+    example: Sequence[Tensor],
+    dynamic: Sequence[bool],
+    learned: list[bool],
 ) -> torch.fx.GraphModule:
     """Only the batch size is symbolic. Tracing is then quick, and other sizes are constants."""
     kinds = symbolic_shapes.DimDynamic
@@ -168,6 +193,8 @@ def _trace(
         fakes.append(fake.requires_grad_(i < len(learned) and learned[i]))
     with mode, enable_python_dispatcher(), torch.enable_grad():
         graph = make_fx(step, decomposition_table=decompositions())(*fakes)
+    graph.graph.eliminate_dead_code()
+    graph.recompile()
     sizes = (fake.shape[0] for fake, batched in zip(fakes, dynamic, strict=True) if batched)
     if any(map(symbolic_shapes.is_concrete_int, sizes)):
         raise ExportError("the model or the criterion works only at the example's batch size")

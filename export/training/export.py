@@ -55,7 +55,9 @@ def export_training(
     objective = Objective(model, criterion)
     for name, tensor in (*objective.tensors.items(), *(("example", x) for x in example)):
         if not tensor.is_cpu:
-            raise ExportError(f"{name} is on {tensor.device}: export from the CPU, and train anywhere")
+            raise ExportError(
+                f"{name} is on {tensor.device}: export from the CPU, and train anywhere"
+            )
     trained = read_optimizer(optimizer, objective.tensors)
 
     names = [*(f"input/{i}" for i in range(len(example) - 1)), "target"]
@@ -76,7 +78,9 @@ def export_training(
         tidy.fuse_loss_gradients(graph)
         tidy.drop_unchanged_buffers(graph)
         outputs = {value.name for value in graph.outputs}
-        trained = {name: entry for name, entry in trained.items() if layout.GRADIENT + name in outputs}
+        trained = {
+            name: entry for name, entry in trained.items() if layout.GRADIENT + name in outputs
+        }
 
         for name, tensor in objective.tensors.items():
             add_state(graph, name, to_numpy(tensor))
@@ -95,7 +99,11 @@ def export_training(
             parameters=list(trained),
             groups=groups,
             rate_ratios=rate_ratios(optimizer, groups[0]),
-            state_dict={k: holders[id(v)] for k, v in model.state_dict(keep_vars=True).items() if id(v) in holders},
+            state_dict={
+                k: holders[id(v)]
+                for k, v in model.state_dict(keep_vars=True).items()
+                if id(v) in holders
+            },
             predictions=captured.predictions,
             mean=captured.mean,
         ).write(captured.model)

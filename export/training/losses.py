@@ -52,7 +52,9 @@ class FusedLosses(FusedAffineGrids):
         if func in _LOSSES:
             return _LOSSES[func].denominator(args, _LOSSES[func].native.attributes | kwargs)
         if func is functional.nll_loss:
-            return _LOSSES[OPERATORS["CrossEntropyLoss"].op].denominator((*args, kwargs["weight"]), kwargs)
+            return _LOSSES[OPERATORS["CrossEntropyLoss"].op].denominator(
+                (*args, kwargs["weight"]), kwargs
+            )
         if kwargs.get("reduction") == "mean":  # any other loss of torch.nn.functional
             return func(*args, **kwargs | {"reduction": "none"}).numel()
         if name == "mean":

@@ -28,9 +28,13 @@ class Trained:
     moments: dict[str, Tensor]
 
 
-def read_optimizer(optimizer: torch.optim.Optimizer, tensors: Mapping[str, Tensor]) -> dict[str, Trained]:
+def read_optimizer(
+    optimizer: torch.optim.Optimizer, tensors: Mapping[str, Tensor]
+) -> dict[str, Trained]:
     if type(optimizer) not in _KINDS:
-        raise ExportError(f"the optimizer is {type(optimizer).__name__}, but takes SGD, Adam or AdamW")
+        raise ExportError(
+            f"the optimizer is {type(optimizer).__name__}, but takes SGD, Adam or AdamW"
+        )
     names = {id(tensor): name for name, tensor in tensors.items()}
     trained = {}
     for index, group in enumerate(optimizer.param_groups):
@@ -49,7 +53,9 @@ def read_optimizer(optimizer: torch.optim.Optimizer, tensors: Mapping[str, Tenso
     return trained
 
 
-def _read_parameter(index: int, group: dict[str, Any], parameter: Tensor, state: dict[str, Any]) -> Trained:
+def _read_parameter(
+    index: int, group: dict[str, Any], parameter: Tensor, state: dict[str, Any]
+) -> Trained:
     if "betas" in group:
         algorithm = "adamw" if group.get("decoupled_weight_decay") else "adam"
         slots, taken = ["exp_avg", "exp_avg_sq"], state.get("step", 0)
@@ -88,7 +94,9 @@ def _clip_scale(b: NodeList, gradients: Sequence[Value], max_norm: float) -> Val
     return b.Min(b.Div(float(max_norm), b.Add(b.Sqrt(b.Sum(*squares)), 1e-6)), 1.0)
 
 
-def add_update(graph: ir.Graph, trained: Mapping[str, Trained], max_grad_norm: float | None) -> None:
+def add_update(
+    graph: ir.Graph, trained: Mapping[str, Trained], max_grad_norm: float | None
+) -> None:
     values = {value.name: value for value in (*graph.inputs, *graph.outputs)}
     settings = add_state(graph, layout.SETTINGS, np.array([t.settings for t in trained.values()]))
     b = NodeList()
@@ -101,11 +109,15 @@ def add_update(graph: ir.Graph, trained: Mapping[str, Trained], max_grad_norm: f
     healths = []
     for row, (name, entry) in enumerate(trained.items()):
         prefix = f"{layout.OPTIMIZER}{name}/"
-        moments = [add_state(graph, prefix + slot, to_numpy(m)) for slot, m in entry.moments.items()]
+        moments = [
+            add_state(graph, prefix + slot, to_numpy(m)) for slot, m in entry.moments.items()
+        ]
         parameter, scale = values[name], b.cast(clip, widened(b.dtype(values[name])))
         inputs = [parameter, gradients[row], settings, *[*moments, None, None][:2], scale]
         attributes = {"algorithm": entry.algorithm, "row": row}
-        updated, health, *moved = b.ours("OptimizerStep", inputs, attributes, [True] * (2 + len(moments)))
+        updated, health, *moved = b.ours(
+            "OptimizerStep", inputs, attributes, [True] * (2 + len(moments))
+        )
         healths.append(b.cast(health, b.real))
         for old, new in zip((parameter, *moments), (updated, *moved), strict=True):
             new.name = f"{layout.NEXT}{old.name}"

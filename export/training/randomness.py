@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from onnx_ext.torch.random import RANDOM
-
 from ..check import ExportError
+from .operators import RANDOM
 
 aten = torch.ops.aten
 
@@ -58,4 +57,6 @@ class CounterBased(TorchDispatchMode):
         ):
             if packet in (sized, like) and "generator" not in kwargs:
                 return draw((torch.zeros if packet is sized else torch.zeros_like)(*args, **kwargs))
-        raise ExportError(f"{func} draws random numbers in a way that cannot be exported for training")
+        raise ExportError(
+            f"{func} draws random numbers in a way that cannot be exported for training"
+        )

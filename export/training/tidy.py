@@ -16,10 +16,14 @@ def fuse_loss_gradients(graph: ir.Graph) -> None:
         if first is None or scale is None or scale.const_value is None:
             continue
         for twin in first.consumers():
-            same = twin.op_identifier() == node.op_identifier() and twin.attributes == node.attributes
+            same = (
+                twin.op_identifier() == node.op_identifier() and twin.attributes == node.attributes
+            )
             given = [*twin.inputs, *[None] * (len(node.inputs) - len(twin.inputs))]
             if same and len(twin.outputs) == 1 and given[:-1] == list(node.inputs[:-1]):
-                ir.convenience.replace_all_uses_with(twin.outputs[0], node.outputs[0], replace_graph_outputs=True)
+                ir.convenience.replace_all_uses_with(
+                    twin.outputs[0], node.outputs[0], replace_graph_outputs=True
+                )
                 name, twin.outputs[0].name = twin.outputs[0].name, None
                 node.outputs[0].name = name
                 graph.remove(twin, safe=True)

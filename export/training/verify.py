@@ -48,7 +48,11 @@ def verify(
         if not all(np.isfinite(w).all() for w in wanted[-1:]):
             raise ExportError(f"PyTorch's own loss is {wanted[-1]} {where}: give another example")
         # A gradient that should be 0, such as a bias's before a norm, is the others' rounding.
-        sizes = [np.linalg.norm(w) for n, w in zip(names, wanted, strict=True) if n.startswith(layout.GRADIENT)]
+        sizes = [
+            np.linalg.norm(w)
+            for n, w in zip(names, wanted, strict=True)
+            if n.startswith(layout.GRADIENT)
+        ]
         floor = 1e-5 * max(sizes)
         for name, ours, theirs in zip(names, actual, wanted, strict=True):
             error_size, size = np.linalg.norm(ours - theirs), np.linalg.norm(theirs)

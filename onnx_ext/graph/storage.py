@@ -43,7 +43,9 @@ def load(source: PathLike | bytes) -> ir.Model:
             tensor.base_dir = folder
             data = folder / tensor.location
             if not data.is_file():
-                raise FileNotFoundError(f"{name} keeps its weights in {str(data)!r}, which is missing")
+                raise FileNotFoundError(
+                    f"{name} keeps its weights in {str(data)!r}, which is missing"
+                )
             if data.stat().st_size < (tensor.offset or 0) + (tensor.length or tensor.nbytes):
                 raise ValueError(f"{name} keeps its weights in {str(data)!r}, which is cut off")
     return model
@@ -51,7 +53,9 @@ def load(source: PathLike | bytes) -> ir.Model:
 
 def external_tensors(model: ir.Model) -> Iterator[ir.ExternalTensor]:
     bodies = (model.graph, *model.functions.values())
-    attributes = (a for body in bodies for node in body.all_nodes() for a in node.attributes.values())
+    attributes = (
+        a for body in bodies for node in body.all_nodes() for a in node.attributes.values()
+    )
     weights = (value for graph in model.graphs() for value in graph.initializers.values())
     tensors = [*(w.const_value for w in weights), *(a.value for a in attributes)]
     return (tensor for tensor in tensors if isinstance(tensor, ir.ExternalTensor))

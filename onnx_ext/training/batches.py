@@ -19,7 +19,9 @@ class BatchReader:
     def __call__(self, batch: Sequence[Any]) -> list[np.ndarray]:
         if len(batch) != len(self._inputs):
             names = ", ".join(str(name) for name, _, _ in self._inputs)
-            raise TypeError(f"this takes {len(self._inputs)} arrays ({names}), and got {len(batch)}")
+            raise TypeError(
+                f"this takes {len(self._inputs)} arrays ({names}), and got {len(batch)}"
+            )
         arrays = []
         for given, (name, dtype, _) in zip(batch, self._inputs, strict=True):
             if type(given) is np.ndarray and given.dtype is dtype:

@@ -45,6 +45,8 @@ def check_fits(
             raise refuse(f"it has no {name}")
         array = arrays[name]
         if (array.dtype, array.shape) != (dtype, tuple(shape)):
-            raise refuse(f"its {name} is {array.dtype}{list(array.shape)}, not {dtype}{list(shape)}")
+            raise refuse(
+                f"its {name} is {array.dtype}{list(array.shape)}, not {dtype}{list(shape)}"
+            )
     if extra := sorted(arrays.keys() - expected.keys()):
         raise refuse(f"it has {extra[0]}, which this model does not")

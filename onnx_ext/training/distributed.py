@@ -36,7 +36,9 @@ class Workers:
             return torch.as_tensor(memory, device=self._device)
         return torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=interface)))
 
-    def sum(self, values: Sequence[OrtValue], into: Sequence[OrtValue], denominator: float) -> float:
+    def sum(
+        self, values: Sequence[OrtValue], into: Sequence[OrtValue], denominator: float
+    ) -> float:
         """One message holds all the values. Returns the sum of the workers' denominators."""
         flat = torch.cat([self._view(value) for value in values])
         total = torch.tensor(denominator, dtype=torch.float64, device=self._device)

@@ -103,5 +103,7 @@ def inference(model: ir.Model, manifest: Manifest, state: Mapping[str, np.ndarra
         graph.register_initializer(value)
     keys = manifest.predictions if isinstance(manifest.predictions, list) else ()
     for i, value in enumerate(graph.outputs):
-        value.name = f"output/{keys[i]}" if keys else "output" if len(graph.outputs) == 1 else f"output/{i}"
+        value.name = (
+            f"output/{keys[i]}" if keys else "output" if len(graph.outputs) == 1 else f"output/{i}"
+        )
     return model

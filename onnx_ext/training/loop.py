@@ -57,7 +57,9 @@ def fit(
 
     for name, source in (("batches", batches), ("validation", validation)):
         if epochs > 1 and isinstance(source, Iterator):
-            raise TypeError(f"{name} is an iterator, which the first epoch would use up: pass a list")
+            raise TypeError(
+                f"{name} is an iterator, which the first epoch would use up: pass a list"
+            )
     history = History()
     with Progress(disable=not progress) as bar:
         task = bar.add_task("Training", total=epochs * operator.length_hint(batches) or None)
@@ -75,7 +77,9 @@ def fit(
             trainer.flush()
             text = f"Epoch {epoch + 1} of {epochs}, loss {history.epoch_losses[-1]:.4g}"
             if validation is not None:
-                history.validation_losses.append(_mean_loss("validation", validation, trainer.evaluate))
+                history.validation_losses.append(
+                    _mean_loss("validation", validation, trainer.evaluate)
+                )
                 text += f", validation {history.validation_losses[-1]:.4g}"
             bar.update(task, description=text)
             if callback and callback(trainer, history) is True:

@@ -69,7 +69,10 @@ class TrainingSession:
             self._workers = adapter.Workers(device, device_id)
 
         initial = {k: v.const_value.numpy() for k, v in inputs.items() if v.const_value is not None}
-        self._settings, self._key = initial.pop(layout.SETTINGS).copy(), initial.pop(layout.KEY).copy()
+        self._settings, self._key = (
+            initial.pop(layout.SETTINGS).copy(),
+            initial.pop(layout.KEY).copy(),
+        )
         self._rank = self._workers.rank if self._workers else 0
         self._key[0] += self._rank  # each worker drops other units
         self._step_column = self._settings[:, layout.STEP_COLUMN]
@@ -137,7 +140,9 @@ class TrainingSession:
         denominator = float(stage.results[layout.DENOMINATOR])
         # A batch whose targets are all ignored has no loss of its own, and adds nothing to a group's.
         loss = _checked_loss(stage, may_be_nan=denominator == 0)
-        after = _Progress(sides, now.steps, now.batches + 1, now.pending + 1, now.denominator + denominator)
+        after = _Progress(
+            sides, now.steps, now.batches + 1, now.pending + 1, now.denominator + denominator
+        )
         self._progress = self._updated(after) if after.pending >= self._accumulate else after
         return loss
 
@@ -225,7 +230,10 @@ class TrainingSession:
         checkpoint.check_fits(path, arrays, self._stored_kinds(saved["pending"]) | settings)
         self._settings[...] = arrays.pop(layout.SETTINGS)
         self._first_steps = self._step_column.copy()
-        self._key[0], self._ratios = saved.pop("seed") + self._rank, np.array(saved.pop("rate_ratios"))
+        self._key[0], self._ratios = (
+            saved.pop("seed") + self._rank,
+            np.array(saved.pop("rate_ratios")),
+        )
         if saved["pending"]:
             self._add_sums(self._state, ACCUMULATED)
         sides = self._progress.sides ^ (UPDATED | BUFFERS | ACCUMULATED)

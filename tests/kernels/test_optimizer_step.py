@@ -27,9 +27,17 @@ def test_three_steps_of_pytorch_s_optimizers(backend, algorithm, size, dtype):
         optimizer.step()
         row = [0.1, step, 0.2, 0.8, 0 if algorithm == "nesterov" else 0.3, 1e-3]
         settings = torch.tensor([[math.nan] * 6, row], dtype=torch.float64)
-        inputs = (parameter, gradient, settings, *[*moments, None][:2], torch.tensor(0.5, dtype=wide(dtype)))
+        inputs = (
+            parameter,
+            gradient,
+            settings,
+            *[*moments, None][:2],
+            torch.tensor(0.5, dtype=wide(dtype)),
+        )
         wanted = [True, True, True, len(moments) == 2]
-        parameter, health, *moments = backend(NAME, *inputs, wanted=wanted, algorithm=algorithm, row=1)
+        parameter, health, *moments = backend(
+            NAME, *inputs, wanted=wanted, algorithm=algorithm, row=1
+        )
         assert health == 0
     assert_close(parameter, exact.detach(), scale=10)
 

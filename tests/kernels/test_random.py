@@ -11,7 +11,12 @@ def draw(backend, seed=1, counter=2, like=LIKE, **attributes):
 
 
 def test_uniform_and_independent(backend):
-    draws = [draw(backend), draw(backend, seed=2), draw(backend, counter=3), draw(backend, stream=1)]
+    draws = [
+        draw(backend),
+        draw(backend, seed=2),
+        draw(backend, counter=3),
+        draw(backend, stream=1),
+    ]
     assert stats.kstest(draws[0], "uniform").pvalue > 0.01
     shifted = [draws[0].roll(lag) for lag in (1, 2, 4096)]
     correlations = torch.stack(draws + shifted).corrcoef() - torch.eye(7)

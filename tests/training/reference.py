@@ -22,11 +22,12 @@ def pytorch_step(model, criterion, optimizer, batch, max_grad_norm=None):
     return loss.item()
 
 
-def assert_same_weights(trainer, model, tolerance=1e-5):
+def assert_same_weights(trainer, model, tolerance=1e-5, for_statistics=None):
     actual, expected = trainer.state_dict(), model.state_dict()
     assert list(actual) == list(expected)
     for name, tensor in expected.items():
-        np.testing.assert_allclose(actual[name], tensor, tolerance, tolerance, err_msg=name)
+        allowed = for_statistics if for_statistics and "running" in name else tolerance
+        np.testing.assert_allclose(actual[name], tensor, allowed, allowed, err_msg=name)
 
 
 def assert_same_bits(first, second):

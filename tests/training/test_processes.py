@@ -72,7 +72,13 @@ def test_two_workers_match_the_joined_batch(tmp_path):
     (tmp_path / "worker.py").write_text(WORKER)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    subprocess.run([*torchrun, *rendezvous, "worker.py"], cwd=tmp_path, check=True, timeout=120, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+    subprocess.run(
+        [*torchrun, *rendezvous, "worker.py"],
+        cwd=tmp_path,
+        check=True,
+        timeout=120,
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+    )
     for group in (slice(0, 2), slice(2, 4), slice(4, 5)):
         pytorch_step(model, criterion, optimizer, (x[group].flatten(0, 1), labels[group].flatten()))
     trainer = onnx_ext.TrainingSession(tmp_path / "train.onnx")

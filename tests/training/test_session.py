@@ -26,7 +26,10 @@ def batch(n):
 
 
 def groups(model):
-    return [{"params": model[0].parameters(), "lr": 0.02, "weight_decay": 0}, {"params": model[-1].parameters()}]
+    return [
+        {"params": model[0].parameters(), "lr": 0.02, "weight_decay": 0},
+        {"params": model[-1].parameters()},
+    ]
 
 
 @pytest.mark.parametrize(
@@ -38,12 +41,16 @@ def groups(model):
         (lambda p: optim.AdamW(p, 0.01, (0.8, 0.9), weight_decay=1e-3), 0, 0.1),
     ],
 )
-def test_optimizers_with_groups_state_clipping_and_a_changing_rate(tmp_path, make, earlier_steps, clip):
+def test_optimizers_with_groups_state_clipping_and_a_changing_rate(
+    tmp_path, make, earlier_steps, clip
+):
     model = network()
     optimizer = make(groups(model))
     for _ in range(earlier_steps):
         pytorch_step(model, F.cross_entropy, optimizer, batch(5))
-    before = copy.deepcopy((model.state_dict(), optimizer.state_dict()["state"], torch.get_rng_state()))
+    before = copy.deepcopy(
+        (model.state_dict(), optimizer.state_dict()["state"], torch.get_rng_state())
+    )
     example = (torch.ones(3, 4), torch.arange(3))
     trainer = open_trainer(tmp_path, model, F.cross_entropy, optimizer, example, max_grad_norm=clip)
     after = (model.state_dict(), optimizer.state_dict()["state"], torch.get_rng_state())
@@ -103,8 +110,13 @@ def test_accumulating_uneven_batches_is_one_batch_of_them_all(tmp_path, name):
 def exported(tmp_path_factory):
     """With batch norm, dropout and Adam: every kind of state."""
     torch.manual_seed(0)
-    model, path = network(nn.BatchNorm1d(8), nn.Dropout(0.3)), tmp_path_factory.mktemp("m") / "train.onnx"
-    export_training(model.eval(), F.cross_entropy, optim.Adam(model.parameters(), 0.01), batch(8), path)
+    model, path = (
+        network(nn.BatchNorm1d(8), nn.Dropout(0.3)),
+        tmp_path_factory.mktemp("m") / "train.onnx",
+    )
+    export_training(
+        model.eval(), F.cross_entropy, optim.Adam(model.parameters(), 0.01), batch(8), path
+    )
     assert not any(module.training for module in model.modules())
     return model, path
 
@@ -135,11 +147,15 @@ def test_weights_go_back_to_pytorch_and_into_an_inference_model(exported, tmp_pa
     model.load_state_dict({k: torch.from_numpy(v) for k, v in trainer.state_dict().items()})
     assert model[1].num_batches_tracked == 3
     trainer.export_inference(tmp_path / "model.onnx")
-    session = onnxruntime.InferenceSession(tmp_path / "model.onnx", providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(
+        tmp_path / "model.onnx", providers=["CPUExecutionProvider"]
+    )
     for n in (1, 6):
         x = batch(n)[0]
         np.testing.assert_allclose(trainer.predict(x), model(x).detach(), atol=1e-6)
-        np.testing.assert_allclose(session.run(["output"], {"input/0": x.numpy()})[0], model(x).detach(), atol=1e-6)
+        np.testing.assert_allclose(
+            session.run(["output"], {"input/0": x.numpy()})[0], model(x).detach(), atol=1e-6
+        )
 
 
 def test_dropout_differs_from_step_to_step(exported):
@@ -182,7 +198,9 @@ def test_an_infinite_gradient_of_a_finite_loss_is_refused(tmp_path, accumulate):
     model = nn.Linear(1, 1, bias=False)
     optimizer, ones = optim.SGD(model.parameters()), torch.ones(2, 1)
     nn.init.ones_(model.weight)
-    trainer = open_trainer(tmp_path, model, lambda y, t: (y - t).sqrt().sum(), optimizer, (ones, -ones), accumulate)
+    trainer = open_trainer(
+        tmp_path, model, lambda y, t: (y - t).sqrt().sum(), optimizer, (ones, -ones), accumulate
+    )
     with pytest.raises(FloatingPointError, match="a gradient is not finite"):
         trainer.step(ones, ones)
     assert_same_weights(trainer, model, 0)
