@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 from onnx_ext import InferenceSession, _native, values
 from onnx_ext.files import PathLike, staged
 from onnx_ext.graph import storage
+from onnx_ext.graph.portable import attach_bodies
 from onnx_ext.graph.pruning import unwire_unused_outputs
 
 from .check import ExportError, disagreement, quiet_exporter, state_kept, to_numpy
@@ -48,6 +49,7 @@ def export_model(
         if optimize:
             simplify(converted)
         unwire_unused_outputs(converted)
+        attach_bodies(converted)
         storage.save(converted, draft, external_data)
         if verify:
             _verify(model, args, options, draft, positions)

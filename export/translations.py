@@ -106,7 +106,7 @@ def _batch_norm(
     eps: float,
 ) -> Sequence[Value]:
     """The stock translation normalises by the running statistics in train mode too."""
-    dtype, rank = b.dtype(x), len(b.shape(x) or ())
+    dtype, rank = b.dtype(x), b.rank(x)
     b.real = widened(dtype)
     axes, trailing = [0, *range(2, rank)], list(range(1, rank - 1))
 

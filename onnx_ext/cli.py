@@ -1,9 +1,25 @@
 """The `onnx-ext` command."""
 
+import collections
+import contextlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
 import typer
+from typer import Argument, Option
 
 from . import environment
+from .compare import compare
+from .graph import storage
+from .graph.optimize import optimize_in_place
+from .graph.portable import lower_in_place, operator_of, our_nodes
 from .library import library_path
+
+Source = Annotated[Path, Argument(help="An .onnx file.")]
+Destination = Annotated[Path, Argument(help="Where to write. It may be the same file.")]
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -18,3 +34,70 @@ def info() -> None:
     """Show versions, the SIMD target, the built CUDA architectures and the usable providers."""
     for name, value in (environment.describe() | {"library": library_path()}).items():
         print(f"{name + ':':20}{value}")
+
+
+@contextlib.contextmanager
+def _one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # ONNX Runtime's errors share no base class.
+        ours = isinstance(error, OSError | ValueError | RuntimeError)
+        if not ours and not type(error).__module__.startswith("onnxruntime"):
+            raise
+        print(f"onnx-ext: {' '.join(str(error).split())}", file=sys.stderr)
+        raise typer.Exit(1) from None
+
+
+def _listed(counts: collections.Counter[str]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in sorted(counts.items())) or "nothing"
+
+
+@app.command()
+def optimize(source: Source, destination: Destination) -> None:
+    """Swap our nodes in. The new file still runs without the library."""
+    with _one_line_errors():
+        model = storage.load(source)
+        swapped = optimize_in_place(model)
+        storage.write_beside(model, destination)
+    print(f"Swapped in {_listed(swapped)}. Wrote {destination}")
+
+
+@app.command()
+def lower(source: Source, destination: Destination) -> None:
+    """Turn our nodes into standard ones."""
+    with _one_line_errors():
+        model = storage.load(source)
+        lower_in_place(model)
+        storage.write_beside(model, destination)
+    print(f"Wrote {destination}, in standard operators only")
+
+
+@app.command()
+def bench(
+    source: Source,
+    dim: Annotated[
+        list[str] | None, Option(help="A symbolic size, as batch=8. The rest are 1.")
+    ] = None,
+    inputs: Annotated[Path | None, Option(help="An .npz of inputs. The rest are made up.")] = None,
+    provider: str = environment.CPU,
+    seconds: float = 3,
+) -> None:
+    """Time stock ONNX Runtime against ours on a model, and show the largest difference."""
+    with _one_line_errors():
+        pairs = [text.rpartition("=")[::2] for text in dim or ()]
+        if not all(name and size.isdecimal() for name, size in pairs):
+            raise ValueError(f"--dim takes name=size, and got {' '.join(dim or ())}")
+        given = np.load(inputs) if inputs else {}
+        if isinstance(given, np.ndarray):
+            raise ValueError(f"--inputs takes an .npz of named arrays, and {inputs} is one array")
+        model = storage.load(source)
+        optimize_in_place(model)
+        print(f"On our kernels: {_listed(collections.Counter(map(operator_of, our_nodes(model))))}")
+        result = compare(
+            source, {name: int(size) for name, size in pairs}, dict(given), provider, seconds
+        )
+    ratio = result.stock_seconds / result.our_seconds
+    print(f"Stock: {result.stock_seconds * 1e3:.3f} ms")
+    print(f"Ours:  {result.our_seconds * 1e3:.3f} ms ({ratio:.2f}x)")
+    print(f"Largest difference: {result.difference:.3g}")

@@ -16,8 +16,8 @@ REALS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 TOLERANCES = {torch.float64: 1e-11, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 
 
-def one_node(name, inputs, attributes, outputs):
-    """A model of one node. `inputs` maps names to arrays or None, and shapes are left open."""
+def one_node(name, inputs, attributes, outputs, opset=20):
+    """A model of one node. `inputs` maps names to arrays or None, and sizes are left open."""
     node = helper.make_node(
         name,
         [key if array is not None else "" for key, array in inputs.items()],
@@ -29,13 +29,15 @@ def one_node(name, inputs, attributes, outputs):
         [node],
         name,
         [
-            helper.make_tensor_value_info(key, ir.DataType.from_numpy(array.dtype), None)
+            helper.make_tensor_value_info(
+                key, ir.DataType.from_numpy(array.dtype), [None] * array.ndim
+            )
             for key, array in inputs.items()
             if array is not None
         ],
         [helper.make_empty_tensor_value_info(output) for output in outputs if output],
     )
-    opsets = [helper.make_opsetid("", 20), helper.make_opsetid(_native.DOMAIN, 1)]
+    opsets = [helper.make_opsetid("", opset), helper.make_opsetid(_native.DOMAIN, 1)]
     return helper.make_model(graph, opset_imports=opsets, ir_version=9).SerializeToString()
 
 

@@ -19,6 +19,10 @@ def widened(dtype: ir.DataType) -> ir.DataType:
     return ir.DataType.DOUBLE if dtype == ir.DataType.DOUBLE else ir.DataType.FLOAT
 
 
+class NoStandardForm(Exception):
+    """Says why a node cannot be written in standard operators."""
+
+
 class Builder(abc.ABC):
     """`builder.Mul(x, 0.5)` adds a standard node, and `builder.ours(...)` one of this package's.
 
@@ -26,6 +30,7 @@ class Builder(abc.ABC):
     """
 
     real = ir.DataType.FLOAT
+    opset = 18
 
     @abc.abstractmethod
     def emit(
@@ -38,6 +43,15 @@ class Builder(abc.ABC):
 
     def shape(self, value: Value) -> Dims | None:
         return None if value.shape is None else list(value.shape)
+
+    def rank(self, value: Value) -> int:
+        return len(self.shape(value) or ())
+
+    def require_opset(self, oldest: int) -> None:
+        if self.opset < oldest:
+            raise NoStandardForm(
+                f"its definition needs opset {oldest}, and the model has {self.opset}"
+            )
 
     def annotate(self, value: Value, dtype: ir.DataType, shape: Dims | None) -> None:
         value.dtype = dtype
@@ -84,21 +98,19 @@ class Builder(abc.ABC):
         Where the inputs' ranks are known, the operator checks them and gives the outputs' shapes.
         """
         operator = _native.OPERATORS[name]
-        attributes = {k: v for k, v in attributes.items() if v != operator.attributes[k]}
+        attributes = {k: v for k, v in attributes.items() if v != operator.attributes.get(k)}
         kernel = operator.bind(attributes)
         inputs = [*inputs, *[None] * (len(operator.inputs) - len(inputs))]
         described = [self._describe(x, i) for x, i in zip(inputs, operator.inputs, strict=True)]
         while inputs[-1] is None:
             inputs.pop()
         count = max(i for i, want in enumerate(wanted) if want) + 1
-        outputs = self.emit(
-            _native.DOMAIN, name, [self.value(x) for x in inputs], attributes, count
-        )
-        if not any(description is _UNKNOWN for description in described):
-            for output, (dtype, shape, _) in zip(
-                outputs, kernel.plan(described).outputs(), strict=False
-            ):
-                self.annotate(output, ir.DataType(dtype), shape)
+        known = not any(description is _UNKNOWN for description in described)
+        inferred = kernel.plan(described).outputs() if known else []
+        values = [self.value(x) for x in inputs]
+        outputs = self.emit(_native.DOMAIN, name, values, attributes, count)
+        for output, (dtype, shape, _) in zip(outputs, inferred, strict=False):
+            self.annotate(output, ir.DataType(dtype), shape)
         return outputs
 
     def _describe(self, value: Any, declared: _native.Input) -> Any:
@@ -120,7 +132,8 @@ _UNKNOWN = object()
 class NodeList(Builder):
     """Collects onnx-ir nodes."""
 
-    def __init__(self) -> None:
+    def __init__(self, opset: int = Builder.opset) -> None:
+        self.opset = opset
         self.nodes: list[ir.Node] = []
 
     def emit(

@@ -8,21 +8,53 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from ..files import PathLike
+from ..files import PathLike, staged
 
 # A protobuf holds less than 2 GiB, and the graph needs some of that.
 _MOST_EMBEDDED = 3 << 29
 
 
-def save(model: ir.Model, path: Path, external_data: bool | None = None) -> None:
-    """By default, weights go to `<path>.data` only when one file could not hold them."""
+def from_proto(proto: onnx.ModelProto) -> ir.Model:
+    model = ir.from_proto(proto)
+    model.meta["source"] = proto
+    return model
+
+
+def to_proto(model: ir.Model) -> onnx.ModelProto:
+    """With the fields of its source that onnx-ir does not hold."""
+    proto = ir.to_proto(model)
+    if source := model.meta.get("source"):
+        proto.training_info.extend(source.training_info)
+        proto.graph.sparse_initializer.extend(source.graph.sparse_initializer)
+    return proto
+
+
+def save(model: ir.Model, draft: Path, external_data: bool | None = None) -> None:
+    """By default, weights go to `<draft>.data` only when one file could not hold them."""
     if external_data is None:
         weights = (v.const_value for graph in model.graphs() for v in graph.initializers.values())
         external_data = sum(w.nbytes for w in weights if w is not None) > _MOST_EMBEDDED
-    if not external_data:
+    for node in _all_nodes(model):  # onnx-ir moves only initializers
+        for name, attribute in list(node.attributes.items()):
+            if isinstance(attribute.value, ir.ExternalTensor):
+                node.attributes[name] = ir.AttrTensor(name, ir.tensor(attribute.value.numpy()))
+    if external_data:
+        ir.external_data.unload_from_model(
+            model, draft.parent, f"{draft.name}.data", size_threshold_bytes=1024
+        )
+    else:
         ir.external_data.load_to_model(model)
-    data = f"{path.name}.data" if external_data else None
-    ir.save(model, path, format="protobuf", external_data=data)
+    draft.write_bytes(to_proto(model).SerializeToString())
+
+
+def write_beside(model: ir.Model, path: Path) -> None:
+    """Writes a loaded model atomically. Weights that are already in that folder stay where they are."""
+    folders = {Path(tensor.base_dir).resolve() for tensor in external_tensors(model)}
+    with staged(path) as draft:
+        if folders <= {path.resolve().parent}:
+            draft.write_bytes(to_proto(model).SerializeToString())
+        else:
+            save(model, draft, external_data=True)
 
 
 def load(source: PathLike | bytes) -> ir.Model:
@@ -36,7 +68,7 @@ def load(source: PathLike | bytes) -> ir.Model:
         raise ValueError(f"{name} is not an ONNX file, or is cut off") from None
     if not proto.HasField("graph") or not proto.opset_import:
         raise ValueError(f"{name} is not an ONNX file, or is cut off: it has no graph or no opset")
-    model = ir.from_proto(proto)
+    model = from_proto(proto)
     if not isinstance(source, bytes):
         folder = Path(source).absolute().parent
         for tensor in external_tensors(model):
@@ -51,11 +83,13 @@ def load(source: PathLike | bytes) -> ir.Model:
     return model
 
 
+def _all_nodes(model: ir.Model) -> Iterator[ir.Node]:
+    for body in (model.graph, *model.functions.values()):
+        yield from body.all_nodes()
+
+
 def external_tensors(model: ir.Model) -> Iterator[ir.ExternalTensor]:
-    bodies = (model.graph, *model.functions.values())
-    attributes = (
-        a for body in bodies for node in body.all_nodes() for a in node.attributes.values()
-    )
+    attributes = (a for node in _all_nodes(model) for a in node.attributes.values())
     weights = (value for graph in model.graphs() for value in graph.initializers.values())
     tensors = [*(w.const_value for w in weights), *(a.value for a in attributes)]
     return (tensor for tensor in tensors if isinstance(tensor, ir.ExternalTensor))

@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..graph.builder import NodeList
+from ..graph.portable import attach_bodies
 from ..graph.pruning import keep_outputs
 from . import layout
 from .layout import GRADIENT, NEXT, Manifest
@@ -106,4 +107,5 @@ def inference(model: ir.Model, manifest: Manifest, state: Mapping[str, np.ndarra
         value.name = (
             f"output/{keys[i]}" if keys else "output" if len(graph.outputs) == 1 else f"output/{i}"
         )
+    attach_bodies(model)
     return model

@@ -10,7 +10,8 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime
 
-from ..environment import CUDA, require_cuda
+from .. import _native
+from ..environment import CUDA, NO_CUDA_KERNELS, require_cuda
 from ..files import PathLike, staged
 from ..graph import storage
 from . import checkpoint, graphs, layout, loop
@@ -293,7 +294,7 @@ def _place(providers: Sequence[Any] | None, default_gpu: int) -> tuple[list[Any]
     pairs = [(p, {}) if isinstance(p, str) else (p[0], dict(p[1])) for p in providers or ()]
     for name, options in pairs:
         if name == CUDA:
-            require_cuda()
+            require_cuda(None if _native.CUDA_ARCHITECTURES else NO_CUDA_KERNELS)
             return pairs, "cuda", int(options.setdefault("device_id", default_gpu))
     return pairs, "cpu", 0
 

@@ -1,0 +1,80 @@
+"""Stock ONNX Runtime against ours, on a user's own model."""
+
+import dataclasses
+import statistics
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime
+
+from . import values
+from .graph import storage
+from .graph.portable import lower_in_place
+from .session import InferenceSession, open_graph
+
+
+@dataclasses.dataclass
+class Comparison:
+    stock_seconds: float
+    our_seconds: float
+    difference: float
+
+
+def _example(value: ir.Value, sizes: Mapping[str, int], random: np.random.Generator) -> np.ndarray:
+    """Floats from -1 to 1, which suits a grid, and zeros for anything that might be an index."""
+    if not isinstance(value.type, ir.TensorType) or value.shape is None:
+        raise ValueError(f"the input {value.name!r} has no shape to make up: give it in --inputs")
+    shape = [size if isinstance(size, int) else sizes.get(str(size), 1) for size in value.shape]
+    made = random.uniform(-1, 1, shape) if value.type.dtype.is_floating_point() else np.zeros(shape)
+    return made.astype(value.type.dtype.numpy())
+
+
+def _largest_difference(a: np.ndarray, b: np.ndarray) -> float:
+    a, b = a.astype(np.float64), b.astype(np.float64)
+    differs = ~((a == b) | (np.isnan(a) & np.isnan(b)))
+    return float(np.abs(a[differs] - b[differs]).max(initial=0))
+
+
+def compare(
+    path: Path,
+    sizes: Mapping[str, int],
+    given: Mapping[str, np.ndarray],
+    provider: str,
+    seconds: float,
+) -> Comparison:
+    model, random = storage.load(path), np.random.default_rng(0)
+    inputs = [value for value in model.graph.inputs if not value.is_initializer()]
+    symbols = {
+        str(size) for value in inputs for size in value.shape or () if not isinstance(size, int)
+    }
+    for name in sizes.keys() - symbols:
+        raise ValueError(
+            f"the model has no dimension {name!r}; it has: {', '.join(sorted(symbols))}"
+        )
+    for name in given.keys() - {value.name for value in inputs}:
+        raise ValueError(f"the model has no input {name!r}")
+    feeds = {
+        str(v.name): given[v.name] if v.name in given else _example(v, sizes, random)
+        for v in inputs
+    }
+
+    lower_in_place(model)
+    options = onnxruntime.SessionOptions()
+    sessions = [
+        onnxruntime.InferenceSession(open_graph(model, options), options, [provider]),
+        InferenceSession(path, providers=[provider]),
+    ]
+    outputs = [values.run(session, feeds) for session in sessions]
+    bound = {name: values.to_value(array) for name, array in feeds.items()}
+    times: list[list[float]] = [[], []]
+    for turn in range(6):  # they take turns, since one stretch of time can be far off
+        time.sleep(0.05)  # the other's threads stop spinning
+        end = time.perf_counter() + seconds / 6
+        while (start := time.perf_counter()) < end or not times[turn % 2]:
+            sessions[turn % 2].run_with_ort_values(None, bound)
+            times[turn % 2].append(time.perf_counter() - start)
+    difference = np.max([_largest_difference(a, b) for a, b in zip(*outputs, strict=True)])
+    return Comparison(statistics.median(times[0]), statistics.median(times[1]), float(difference))
