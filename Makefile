@@ -31,7 +31,8 @@ sanitize: $(INSTALLED)
 	$(BIN)/cmake --build build/sanitize
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0 ONNX_EXT_TEST_BUILD=build/sanitize \
-	  $(BIN)/pytest -q -n auto --maxprocesses 4 --capture=sys tests/kernels $(ARGS)
+	  $(BIN)/pytest -q -n auto --maxprocesses 4 --capture=sys tests/kernels \
+	  tests/test_tensorrt.py::test_enqueue_on_emulated_kernels $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

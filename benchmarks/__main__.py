@@ -15,6 +15,7 @@ from . import report, workloads
 from .measure import measure
 from .models import TASKS
 from .training import time_training
+from .whole_model import compare_models
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -65,6 +66,18 @@ def training(only: str = "", threads: int = torch.get_num_threads(), rounds: int
         if re.search(only, name):
             torch.manual_seed(0)
             print(f"| {name} | {' | '.join(time_training(make(), rounds))} |", flush=True)
+
+
+@app.command()
+def models(seconds: float = 6) -> None:
+    """Times whole models in stock ONNX Runtime and in onnx_ext.InferenceSession, in milliseconds."""
+    torch.manual_seed(0)
+    print("| model | stock | ours | ratio | largest difference |\n|---|---:|---:|---:|---:|")
+    for name, result in compare_models(seconds).items():
+        stock, ours = result.stock_seconds * 1e3, result.our_seconds * 1e3
+        print(
+            f"| {name} | {stock:.3g} | {ours:.3g} | {stock / ours:.1f} | {result.difference:.0e} |"
+        )
 
 
 app()

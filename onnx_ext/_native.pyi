@@ -11,7 +11,7 @@ class Plan:
     def outputs(self) -> list[tuple[int, tuple[Any, ...], bool]]: ...
     def run_cpu(self, addresses: list[int | None], region: int, threads: int, /) -> None: ...
     def run_cuda(
-        self, addresses: list[int | None], stream: int, scratch: Callable[[int], int], /
+        self, addresses: list[int | None], stream: int | None, scratch: Callable[[int], int], /
     ) -> None: ...
 
 class Kernel:
@@ -25,6 +25,7 @@ class Operator:
     inputs: list[Input]
     outputs: list[str]
     attributes: dict[str, int | float | str]
+    def output_types(self, input_types: Sequence[int], /) -> list[int]: ...
     def bind(self, attributes: dict[str, int | float | str], /) -> Kernel: ...
 
 OPERATORS: dict[str, Operator]

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.whole_model import compare_models
+
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
@@ -23,3 +25,7 @@ def test_example(tmp_path, command, figure, low, high):
     script, *options = command.split()
     output = subprocess.check_output([sys.executable, EXAMPLES / script, *options], cwd=tmp_path)
     assert low <= float(re.search(figure, output.decode())[1]) <= high
+
+
+def test_stock_exports_of_real_architectures_give_the_same_outputs():
+    assert all(result.difference < 1e-4 for result in compare_models(0.01, scale=5).values())

@@ -21,7 +21,7 @@ class CallerExecutor final : public Executor {
  public:
   ParallelRegion region = nullptr;
   unsigned threads = 1;
-  void* cuda_stream = nullptr;
+  std::optional<uintptr_t> cuda_stream;  // none for a dry run
   py::handle allocate_scratch;
 
   void run_tasks(size_t count, Task task, void* context) override {
@@ -49,7 +49,8 @@ class CallerExecutor final : public Executor {
     region([](void* data) { (*static_cast<decltype(work)*>(data))(); }, &work, threads, 0);
   }
 
-  void* stream() override { return cuda_stream; }
+  void* stream() override { return reinterpret_cast<void*>(cuda_stream.value_or(0)); }
+  bool dry_run() const override { return !cuda_stream; }
 
   void* device_scratch(size_t bytes) override {
     const py::gil_scoped_acquire gil;
@@ -182,6 +183,15 @@ void bind_schema(py::module_& module) {
                                }
                                return defaults;
                              })
+      .def("output_types",
+           [](const Operator& op, const std::vector<int>& input_types) {
+             std::vector<int> types;
+             for (const Output& out : op.schema.outputs) {
+               types.push_back(
+                   static_cast<int>(out.dtype(static_cast<DType>(input_types.at(out.like)))));
+             }
+             return types;
+           })
       .def("bind", [](const Operator& op, const std::map<std::string, AttributeValue>& values) {
         std::vector<Attribute> given;
         for (const auto& [name, value] : values) given.push_back({name.c_str(), value});
@@ -199,10 +209,10 @@ void bind_kernel(py::module_& module) {
              executor.threads = std::max(threads, 1u);
              plan.run(Device::cpu, addresses, executor);
            })
-      .def("run_cuda", [](const Plan& plan, const py::list& addresses, uintptr_t stream,
-                          const py::function& allocate_scratch) {
+      .def("run_cuda", [](const Plan& plan, const py::list& addresses,
+                          std::optional<uintptr_t> stream, const py::function& allocate_scratch) {
         CallerExecutor executor;
-        executor.cuda_stream = reinterpret_cast<void*>(stream);
+        executor.cuda_stream = stream;
         executor.allocate_scratch = allocate_scratch;
         plan.run(Device::cuda, addresses, executor);
       });

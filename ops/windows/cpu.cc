@@ -51,7 +51,7 @@ void for_groups(const Problem<T>& p, Executor& executor, const Body& body) {
                           Scratch<Acc<T>> scratch;
                           for (int64_t i = begin; i < end; ++i) {
                             const int64_t first = i / p.channels * group;
-      body(i % p.channels, first, min(group, p.batch - first), scratch);
+                            body(i % p.channels, first, min(group, p.batch - first), scratch);
                           }
                         });
 }

@@ -1,0 +1,211 @@
+"""The plugins, as far as TensorRT goes without a GPU, and engines where there is one."""
+
+import subprocess
+import sys
+from importlib.util import find_spec
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+import torch
+from torch.nn import functional as F
+
+import onnx_ext
+from onnx_ext import _native
+
+tensorrt = pytest.importorskip("onnx_ext.tensorrt")
+trt = tensorrt.api.trt
+FLOAT, HALF, INT64 = (int(t) for t in (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.INT64))
+
+MODEL = """<ir_version: 9, opset_import: ["": {opset}]>
+g (float[N, 3, 8, 8] x, float[N, 4, 4, 2] grid, int64[N, 4, 4] target) => (float loss) {{
+  y = GridSample<mode = "{mode}", padding_mode = "border">(x, grid)
+  loss = SoftmaxCrossEntropyLoss(y, target)
+}}"""
+SHAPES = {
+    name: tuple((n, *rest) for n in (1, 2, 4))
+    for name, rest in (("x", (3, 8, 8)), ("grid", (4, 4, 2)), ("target", (4, 4)))
+}
+
+
+def create(operator, **values):
+    """As the parser does: through the registry, with int32 integers and a NUL after strings."""
+    tensorrt.register_plugins()
+    creator = trt.get_plugin_registry().get_creator(f"OnnxExt{operator}", "1", "onnx_ext")
+    kinds = trt.PluginFieldType
+
+    def field(value):
+        if isinstance(value, str):
+            return np.frombuffer(value.encode() + b"\0", np.int8), kinds.CHAR
+        if isinstance(value, float):
+            return np.float32([value]), kinds.FLOAT32
+        return np.array(value, np.int32, ndmin=1), kinds.INT32
+
+    arrays = {name: field(value) for name, value in values.items()}
+    fields = trt.PluginFieldCollection([trt.PluginField(k, *v) for k, v in arrays.items()])
+    return creator.create_plugin("layer", fields, trt.TensorRTPhase.BUILD)
+
+
+def serialised(layer):
+    return {
+        field.name: np.asarray(field.data).tobytes() for field in layer.get_fields_to_serialize()
+    }
+
+
+def test_the_registry_has_every_forward_operator():
+    creators = tensorrt.register_plugins()
+    assert len(creators) == 5
+    for name, creator in creators.items():
+        assert trt.get_plugin_registry().get_creator(f"OnnxExt{name}", "1", "onnx_ext") is creator
+        assert {field.name for field in creator.field_names} > set(
+            _native.OPERATORS[name].attributes
+        )
+
+
+def test_fields_survive_serialisation_and_cloning():
+    values = {"reduction": "none", "ignore_index": -7, "label_smoothing": 0.25}
+    layer = create(
+        "CrossEntropyLoss", input_types=[HALF, INT64, 0, FLOAT], output_count=2, **values
+    )
+    creator = tensorrt.register_plugins()["CrossEntropyLoss"]
+    loaded = creator.create_plugin("", layer.get_fields_to_serialize(), trt.TensorRTPhase.RUNTIME)
+    assert serialised(loaded) == serialised(layer.attach_to_context(None)) == serialised(layer)
+    assert serialised(loaded)["reduction"] == b"none"
+    assert serialised(loaded)["ignore_index"] == np.int64(-7).tobytes()
+    assert loaded.get_output_data_types([]) == [trt.DataType.FLOAT, trt.DataType.HALF]
+
+    def supports(position, dtype, layout="LINEAR"):
+        in_out = [
+            SimpleNamespace(desc=SimpleNamespace(type=dtype, format=SimpleNamespace(name=layout)))
+        ] * 5
+        return loaded.supports_format_combination(position, in_out, 3)
+
+    assert [supports(i, trt.DataType.HALF) for i in range(5)] == [True, False, False, False, True]
+    assert not supports(0, trt.DataType.HALF, "CHW4")
+    with pytest.raises(ValueError, match="mode is 'lanczos'"):
+        create("GridSample", input_types=[FLOAT, FLOAT], mode="lanczos")
+
+
+def test_dynamic_sizes_reach_the_output(monkeypatch):
+    # Only a builder makes dimension expressions, so these stand in for them.
+    class Size(str):
+        is_constant = str.isdecimal
+
+        def get_constant_value(self):
+            return int(self)
+
+    monkeypatch.setattr(trt, "DimsExprs", lambda rank: [None] * rank)
+    builder = SimpleNamespace(constant=Size)
+    x, theta, size = ([Size(d) for d in dims] for dims in ("n3hw", "n23", "n1p7"))
+    affine = create("AffineGridSample", input_types=[HALF, FLOAT, INT64])
+    assert affine.get_output_shapes([x, theta], [size], builder) == [list("n3p7")]
+    loss = create("AreaWeightedLoss", input_types=[FLOAT, FLOAT, FLOAT, 0, 0], output_count=2)
+    assert loss.get_output_shapes([x, x, x[2:]], [], builder) == [[], x]
+    with pytest.raises(ValueError, match="theta has shape"):
+        affine.get_output_shapes([x, x], [size], builder)
+
+
+@pytest.mark.skipif(not _native.CUDA_ARCHITECTURES, reason="built without nvcc")
+def test_the_largest_shape_s_workspace_serves_every_smaller_one():
+    layer = create("MultiLabelMarginLoss", input_types=[FLOAT, INT64, 0])
+    classes = [3, 128, 1025, 8192, 8193, 200_000]
+    needed = [layer._workspace_size([(5000, c)] * 2, ()) for c in classes]
+    for i, c in enumerate(classes):
+        largest = SimpleNamespace(max=(5000, c))
+        assert (
+            layer.get_workspace_size([largest] * 2, [SimpleNamespace(max=())])
+            >= max(needed[: i + 1])
+            > 0
+        )
+
+
+@pytest.mark.skipif(_native.CUDA_ARCHITECTURES != "emulated", reason="needs the emulated kernels")
+def test_enqueue_on_emulated_kernels():
+    def enqueue(layer, inputs, output):
+        described = [
+            [SimpleNamespace(dims=x.shape, max=x.shape) for x in side]
+            for side in (inputs, [output])
+        ]
+        workspace = torch.empty(layer.get_workspace_size(*described), dtype=torch.uint8)
+        layer.enqueue(
+            *described, [x.data_ptr() for x in inputs], [output.data_ptr()], workspace.data_ptr(), 0
+        )
+        return output
+
+    x, theta, target = torch.randn(2, 3, 9, 9), torch.randn(2, 2, 3), torch.randint(3, (2, 30, 40))
+    affine = create("AffineGridSample", input_types=[FLOAT, FLOAT, INT64], align_corners=1)
+    y = enqueue(affine, [x, theta], torch.empty(2, 3, 30, 40))
+    expected = F.grid_sample(x, F.affine_grid(theta, y.shape, True), align_corners=True)
+    torch.testing.assert_close(y, expected)
+    loss = enqueue(
+        create("CrossEntropyLoss", input_types=[FLOAT, INT64, 0, 0]), [y, target], torch.empty(())
+    )
+    torch.testing.assert_close(loss, F.cross_entropy(expected, target))
+
+
+def test_nodes_name_their_plugins():
+    model = onnx.parser.parse_model(MODEL.format(opset=20, mode="cubic"))
+    model = tensorrt.with_plugin_nodes(ir.from_proto(model))
+    assert not model.functions
+    for node, name in zip(model.graph, ["GridSample", "CrossEntropyLoss"], strict=True):
+        values = {key: attribute.value for key, attribute in node.attributes.items()}
+        assert (node.op_type, values["plugin_namespace"]) == (f"OnnxExt{name}", "onnx_ext")
+        assert serialised(create(name, **values))["input_types"].startswith(
+            np.int64(FLOAT).tobytes()
+        )
+
+
+# TensorRT-RTX parses and builds without a GPU, though it takes no plugin. It gets its own process.
+PARSE = """
+import sys, tensorrt_rtx as trt
+sys.modules["tensorrt"] = trt
+from onnx_ext.tensorrt import build_engine
+
+for path in sys.argv[2:]:
+    builder = trt.Builder(logger := trt.Logger())
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, logger)
+    assert parser.parse_from_file(path), parser.get_error(0)
+    for layer in map(network.get_layer, range(network.num_layers)):
+        if layer.type == trt.LayerType.GRID_SAMPLE:
+            layer.__class__ = trt.IGridSampleLayer
+            print("sampler", layer.interpolation_mode.name, layer.sample_mode.name)
+build_engine(path, path + ".engine", eval(sys.argv[1]), plugins=False)
+"""
+
+
+@pytest.mark.skipif(not find_spec("tensorrt_rtx"), reason="needs tensorrt-rtx")
+def test_the_parser_builds_portable_models_with_the_right_mode(tmp_path):
+    cases = [(16, "bilinear"), (16, "bicubic"), (20, "linear"), (20, "nearest"), (20, "cubic")]
+    paths = [tmp_path / f"{opset}-{mode}.onnx" for opset, mode in cases]
+    for path, (opset, mode) in zip(paths, cases, strict=True):
+        onnx.save(
+            onnx_ext.optimize(onnx.parser.parse_model(MODEL.format(opset=opset, mode=mode))), path
+        )
+    output = subprocess.check_output([sys.executable, "-c", PARSE, repr(SHAPES), *paths], text=True)
+    found = [line.split()[1:] for line in output.splitlines() if line.startswith("sampler")]
+    assert found == [[mode.removeprefix("bi").upper(), "CLAMP"] for _, mode in cases]
+    assert (tmp_path / "20-cubic.onnx.engine").stat().st_size > 1000
+
+
+@pytest.mark.skipif(
+    not (hasattr(trt, "Builder") and torch.cuda.is_available()), reason="needs TensorRT and a GPU"
+)
+@pytest.mark.parametrize("plugins", [True, False])
+def test_an_engine_gives_pytorch_s_loss(tmp_path, plugins):
+    onnx.save(onnx.parser.parse_model(MODEL.format(opset=20, mode="linear")), tmp_path / "m.onnx")
+    tensorrt.build_engine(tmp_path / "m.onnx", tmp_path / "m.engine", SHAPES, plugins)
+    runtime = trt.Runtime(trt.Logger())
+    engine = runtime.deserialize_cuda_engine((tmp_path / "m.engine").read_bytes())
+    context, loss = engine.create_execution_context(), torch.zeros((), device="cuda")
+    inputs = (torch.randn(3, 3, 8, 8), torch.randn(3, 4, 4, 2), torch.randint(3, (3, 4, 4)))
+    on_gpu = [x.cuda() for x in inputs]
+    for name, x in zip(SHAPES, on_gpu, strict=True):
+        context.set_input_shape(name, x.shape)
+        context.set_tensor_address(name, x.data_ptr())
+    context.set_tensor_address("loss", loss.data_ptr())
+    assert context.execute_async_v3(torch.cuda.current_stream().cuda_stream)
+    y = F.grid_sample(*inputs[:2], padding_mode="border", align_corners=False)
+    torch.testing.assert_close(loss.cpu(), F.cross_entropy(y, inputs[2]))
