@@ -14,6 +14,7 @@ from onnx_ext import _native
 from . import report, workloads
 from .measure import measure
 from .models import TASKS
+from .overheads import time_overheads
 from .training import time_training
 from .whole_model import compare_models
 
@@ -78,6 +79,14 @@ def models(seconds: float = 6) -> None:
         print(
             f"| {name} | {stock:.3g} | {ours:.3g} | {stock / ours:.1f} | {result.difference:.0e} |"
         )
+
+
+@app.command()
+def overheads() -> None:
+    """Times importing, opening, rewriting, exporting and saving, in milliseconds."""
+    print("| task | ours | stock ONNX Runtime |\n|---|---:|---:|")
+    for name, ours, stock in time_overheads():
+        print(f"| {name} | {ours * 1e3:,.1f} | {f'{stock * 1e3:,.1f}' if stock else ''} |", flush=True)
 
 
 app()

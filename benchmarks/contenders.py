@@ -36,8 +36,14 @@ def _session_job(build: Callable[..., Any], tensors: Sequence[Tensor]) -> Job:
     model = ir.to_proto(ir.Model(graph, ir_version=9)).SerializeToString()
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     if any(x.dtype == torch.bfloat16 for x in tensors):
+        binding = session.io_binding()  # `run` takes no bfloat16
         bound = {name: values.to_value(array) for name, array in feeds.items()}
-        return lambda: session.run_with_ort_values(None, bound)
+        for name, value in bound.items():
+            binding.bind_ortvalue_input(name, value)
+        results = session.run_with_ort_values(None, bound)
+        for output, value in zip(session.get_outputs(), results, strict=True):
+            binding.bind_ortvalue_output(output.name, value)
+        return lambda: (session.run_with_iobinding(binding), results, bound)[1]
     return lambda: session.run(None, feeds)
 
 

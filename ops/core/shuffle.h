@@ -75,6 +75,20 @@ template <class From, class To>
   height == kFull&& width == kFull ? copy(kFull, kFull) : copy(height, width);
 }
 
+// The same, for a matrix of any size.
+template <class From, class To>
+void transpose_matrix(const From* from, int64_t from_stride, To* to, int64_t to_stride,
+                      int64_t height, int64_t width) {
+  constexpr int64_t kSize = kLanes<Acc<From>>;
+  for (int64_t i = 0; i < height; i += kSize) {
+    for (int64_t j = 0; j < width; j += kSize) {
+      transpose_block(from + i * from_stride + j, from_stride, to + j * to_stride + i, to_stride,
+                      static_cast<int>(min(height - i, kSize)),
+                      static_cast<int>(min(width - j, kSize)));
+    }
+  }
+}
+
 namespace detail {
 
 // A vector of runs of kRun elements, laid end to end.

@@ -1,6 +1,7 @@
 // Cross entropy in three passes over a piece that stays in cache: the peak, the sums, the gradient.
 // The second pass is all arithmetic, so it prefetches the next piece: memory never stands idle.
 #include "core/memory.h"
+#include "core/shuffle.h"
 #include "core/sum.h"
 #include "cross_entropy/math.h"
 
@@ -231,17 +232,17 @@ class Columns {
     return min(wanted / kUnit * kUnit, ceil_div(max<int64_t>(p.inner, 1), kLanes<A>) * kLanes<A>);
   }
 
-  double run(int64_t begin, int64_t end) const {
+  // `base` numbers the problem's first position, among the labels and the items of the loss.
+  double run(int64_t begin, int64_t end, int64_t base = 0) {
     const Problem<T> p = p_;  // a local copy, which no store can alias
     const int64_t pieces = ceil_div(p.inner, width_), pitch = (width_ / kLanes<A> | 1) * kLanes<A>;
-    Scratch<A> scratch;
-    A* const piece = scratch.reserve(p.classes * pitch + 1);
+    A* const piece = scratch_.reserve(p.classes * pitch + 1);
     WideSum total;
     for (int64_t i = begin; i < end; ++i) {
       const int64_t n = i / pieces, start = i % pieces * width_,
                     size = min(width_, p.inner - start);
       const int64_t origin = n * p.classes * p.inner + start;
-      Strip strip = {piece, pitch, n * p.inner + start, origin, origin + width_};
+      Strip strip = {piece, pitch, base + n * p.inner + start, origin, origin + width_};
       int64_t left = size;
       for (; left >= kStrip * kLanes<A>; left -= kStrip * kLanes<A>) {
         run_strip<kStrip>(p, strip, kLanes<A>, total);
@@ -349,6 +350,47 @@ class Columns {
   const Problem<T>& p_;
   const A factor_;
   const int64_t width_;
+  Scratch<A> scratch_;
+};
+
+// Rows of a few classes would leave most lanes idle. They are transposed, and run as columns.
+template <class T, bool kDense>
+class ShortRows {
+  using A = Acc<T>;
+
+ public:
+  static constexpr int64_t kMostClasses = 3 * kLanes<A>, kRows = 128;
+
+  ShortRows(const Problem<T>& p, A factor) : p_(p), factor_(factor) {}
+
+  double run(int64_t begin, int64_t end) const {
+    alignas(64) T logits[kMostClasses * kRows], gradient[kMostClasses * kRows];
+    alignas(64) A probabilities[kMostClasses * kRows];
+    Problem<T> turned = p_;
+    turned.outer = 1, turned.inner = kRows, turned.logits = logits;
+    turned.probabilities.data = probabilities, turned.probabilities.narrow = false;
+    if (p_.gradient) turned.gradient = gradient;
+    Columns<T, kDense> columns(turned, factor_);
+
+    double sum = 0;
+    for (int64_t row = begin; row < end; row += kRows) {
+      const int64_t rows = turned.inner = min(end - row, kRows), classes = p_.classes,
+                    at = row * classes;
+      transpose_matrix(p_.logits + at, classes, logits, rows, rows, classes);
+      if (!p_.indexed) {
+        p_.probabilities.visit([&](const auto* all) {
+          transpose_matrix(all + at, classes, probabilities, rows, rows, classes);
+        });
+      }
+      sum += columns.run(0, 1, row);
+      if (p_.gradient) transpose_matrix(gradient, rows, p_.gradient + at, classes, classes, rows);
+    }
+    return sum;
+  }
+
+ private:
+  const Problem<T>& p_;
+  const A factor_;
 };
 
 template <class T, bool kDense>
@@ -358,11 +400,15 @@ double sum_losses(const Problem<T>& p, Acc<T> factor, Executor& executor) {
     const int64_t logits = clamp(items * logits_each / 64, 8 * kPieceLogits, 64 * kPieceLogits);
     const int64_t step = ceil_div(logits, max<int64_t>(logits_each, 16) * multiple);
     return parallel_sum(
-        executor, items, step * multiple, 0.5 * logits_each + 16,
+        executor, items, step * multiple, 0.5 * logits_each + 8,
         [&](int64_t begin, int64_t end) { return Kernel(p, factor).run(begin, end); });
   };
   using ByRow = Rows<T, kDense>;
   using ByColumn = Columns<T, kDense>;
+  using Turned = ShortRows<T, kDense>;
+  if (p.inner == 1 && p.classes <= Turned::kMostClasses) {
+    return sum.template operator()<Turned>(p.outer, p.classes, Turned::kRows);
+  }
   if (p.inner == 1) return sum.template operator()<ByRow>(p.outer, p.classes, ByRow::batch(p));
   const int64_t width = ByColumn::width(p);
   return sum.template operator()<ByColumn>(p.outer * ceil_div(p.inner, width), p.classes * width,

@@ -63,22 +63,8 @@ class Reach {
 };
 
 // The start of part i, when `count` things are shared among `parts`.
-int64_t cut(int64_t count, int64_t parts, int64_t i) { return count * i / parts; }
-
-// Copies between planes and pixels of kLanes channels.
-template <bool kToPacked, class Plane, class Packed>
-void repack(Plane* planes, int64_t plane_stride, int64_t count_of_channels, Packed* packed,
-            int64_t pixels) {
-  const auto channels = static_cast<int>(count_of_channels);
-  constexpr int kWidth = kLanes<Acc<Packed>>;
-  for (int64_t i = 0; i < pixels; i += kWidth) {
-    const int count = static_cast<int>(min<int64_t>(pixels - i, kWidth));
-    if constexpr (kToPacked) {
-      transpose_block(planes + i, plane_stride, packed + i * kWidth, kWidth, channels, count);
-    } else {
-      transpose_block(packed + i * kWidth, kWidth, planes + i, plane_stride, count, channels);
-    }
-  }
+int64_t cut(int64_t count, int64_t parts, int64_t i) {
+  return parts == 1 ? count * i : count * i / parts;
 }
 
 template <class P, class T, int D>
@@ -107,7 +93,7 @@ class Gather {
   Gather(const Sampling<T, D, K>& s, Executor& executor)
       : s_(s),
         tiles_(ceil_div(s.points, kTile)),
-        packed_(!s.channels_last && 2 * s.channels >= kWidth && s.pixels > 0),
+        packed_(!s.channels_last && (K > 1 ? 2 : 1) * s.channels >= kWidth && s.pixels > 0),
         reach_(s, executor, packed_ && s.pixels * kPixelBytes > kCachedBytes) {
     packed_ = packed_ && plan_packing();
     if (!packed_) parts_ = ceil_div(tiles_, 4);
@@ -168,8 +154,8 @@ class Gather {
     window.after = (pixels + 1) * kWidth;
     // Lanes without a channel are never used, but must not hold denormals, which are slow.
     if (window.channels < kWidth) std::memset(packed, 0, pixels * kPixelBytes);
-    repack<true>(s_.x + offset + band.first * band_width(s_), s_.pixels, window.channels, packed,
-                 pixels);
+    transpose_matrix(s_.x + offset + band.first * band_width(s_), s_.pixels, packed, kWidth,
+                     window.channels, pixels);
     return window;
   }
 
@@ -335,7 +321,8 @@ class Scatter {
 
   void write_packed(const Window<A, D>& sums, T* dx) const {
     const int64_t pixels = sums.band.size() * band_width(s_);
-    if (!s_.channels_last) return repack<false>(dx, s_.pixels, sums.channels, sums.data, pixels);
+    if (!s_.channels_last)
+      return transpose_matrix(sums.data, kWidth, dx, s_.pixels, pixels, sums.channels);
     for (int64_t i = 0; i < pixels; ++i) {
       store(load(sums.data + i * kWidth), dx + i * s_.channels, static_cast<int>(sums.channels));
     }

@@ -141,15 +141,19 @@ template <bool kSlopes, class T, int D, int K>
   const int64_t end = s.pixels < kLimit / K ? clamp(w.after - extent, -kLimit, kLimit) : lowest;
 
   BoxTaps<A, D, K> boxes[kVectors<A>];
+  bool readable[kVectors<A>];
   for (int v = 0; v < vectors; ++v) {
     // A point with no tap inside reads the first pixel, and masks it.
     const auto place = [&](int axis, Vec<A> start) ONNX_EXT_LAMBDA {
       return to_int32(select(start > A(-K) && start <= s.axes[axis].last, start, A(0)));
     };
+    boxes[v].template fill<kSlopes>(s.axes, tile, v * kLanes<A>, w.strides, place);
+  }
+  // A loop of its own: at the end of that long chain, these would keep the next vector waiting.
+  for (int v = 0; v < vectors; ++v) {
     const IndexTag<A> tag;
-    const auto corner =
-        boxes[v].template fill<kSlopes>(s.axes, tile, v * kLanes<A>, w.strides, place);
-    boxes[v].boxed &=
+    const auto corner = hn::Load(tag, boxes[v].corners);
+    readable[v] =
         hn::AllTrue(tag, hn::AndNot(hn::Lt(corner, hn::Set(tag, static_cast<int32_t>(lowest))),
                                     hn::Lt(corner, hn::Set(tag, static_cast<int32_t>(end)))));
     prefetch_boxes<D, K>(w.data, w.strides, boxes[v].corners);
@@ -162,7 +166,7 @@ template <bool kSlopes, class T, int D, int K>
     for (int v = 0; v < vectors; ++v) {
       const BoxTaps<A, D, K>& taps = boxes[v];
       const int i = v * kLanes<A>;
-      if (!taps.boxed) {
+      if (!readable[v]) {
         if (c == 0) gather_singly<kSlopes>(s, window, tile, i, slopes);
         continue;
       }

@@ -189,39 +189,58 @@ struct BoxTaps {
   Vec<A> weights[D][K], slopes[D][K], poison;
   alignas(64) int32_t corners[kLanes<A>];
   Mask<A> insides[D][K];
-  bool boxed;  // if not, padding has moved some cubic taps out of their run
 
   ONNX_EXT_INLINE Vec<A> weight(int axis, int k) const { return weights[axis][k]; }
   ONNX_EXT_INLINE Vec<A> slope(int axis, int k) const { return slopes[axis][k]; }
   ONNX_EXT_INLINE Mask<A> inside(int axis, int k) const { return insides[axis][k]; }
 
-  // `place(axis, start)` says where the box starts along an axis. Returns the corners.
+  // `place(axis, start)` says where the box starts along an axis.
   template <bool kSlopes, class Place>
-  ONNX_EXT_INLINE auto fill(const Axis<A, K>* axes, const Tile<A, D>& tile, int i,
+  ONNX_EXT_INLINE void fill(const Axis<A, K>* axes, const Tile<A, D>& tile, int i,
                             const int64_t* strides, const Place& place) {
     const IndexTag<A> tag;
     auto corner = hn::Zero(tag);
     Vec<A> poisons = A(0);
-    bool runs = true;
     ONNX_EXT_UNROLL
     for (int a = 0; a < D; ++a) {
       const auto taps = locate(load(tile.values[a] + i), axes[a]);
+      Vec<A> first = taps.start;
       ONNX_EXT_UNROLL
       for (int k = 0; k < K; ++k) {
         weights[a][k] = taps.weight[k].raw, insides[a][k].raw = taps.inside[k].raw;
         if (kSlopes) slopes[a][k] = taps.slope[k].raw;
       }
       if (K == 4 && axes[a].padding != Padding::zeros) {
-        runs &= all(taps.pixel[0] == taps.start && taps.pixel[K - 1] == taps.start + A(K - 1));
+        first = clamp(first, Vec<A>(0), Vec<A>(max<A>(axes[a].last - (K - 1), 0)));
+        if (!all(first == taps.start && taps.pixel[K - 1] == first + A(K - 1)))
+          merge<kSlopes>(a, taps, first);
       }
       poisons += taps.poison;
-      const auto start = place(a, taps.start);
+      const auto start = place(a, first);
       const auto stride = hn::Set(tag, static_cast<int32_t>(strides[a]));
       corner = a == 0 ? start : hn::MulAdd(start, stride, corner);
     }
-    poison = poisons, boxed = runs;
+    poison = poisons;
     hn::Store(corner, tag, corners);
-    return corner;
+  }
+
+  // Padding moves cubic taps onto each other, but never out of the run that begins at `first`.
+  template <bool kSlopes>
+  ONNX_EXT_INLINE void merge(int axis, const Taps<Vec<A>, K>& taps, Vec<A> first) {
+    ONNX_EXT_UNROLL
+    for (int j = 0; j < K; ++j) {
+      Vec<A> weight = A(0), slope = A(0);
+      Mask<A> used = Mask<A>::first(0);
+      ONNX_EXT_UNROLL
+      for (int k = 0; k < K; ++k) {
+        const Mask<A> here = taps.pixel[k] == first + A(j);
+        weight = add_where(here, weight, taps.weight[k]),
+        slope = add_where(here, slope, taps.slope[k]);
+        used = used || here;
+      }
+      weights[axis][j] = weight, insides[axis][j] = used;
+      if (kSlopes) slopes[axis][j] = slope;
+    }
   }
 };
 

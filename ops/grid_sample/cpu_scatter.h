@@ -22,7 +22,7 @@ ONNX_EXT_INLINE void for_touching(const LaneTaps<A, D, K>& taps, int count, cons
   }
 }
 
-// One vector of points, a tap at a time, into planes with or without margins.
+// One vector of points, a tap at a time: for points too sparse to pay for margins.
 template <class T, int D, int K>
 [[gnu::noinline]] void scatter_singly(const Sampling<T, D, K>& s, const Window<Acc<T>, D>& window,
                                       const Tile<Acc<T>, D>& tile, int i) {
@@ -63,11 +63,7 @@ template <class T, int D, int K>
       return hn::Min(hn::Max(within, low), high);
     };
     boxes[vectors].template fill<false>(s.axes, tile, i, w.strides, place);
-    if (!boxes[vectors].boxed) {
-      scatter_singly(s, window, tile, i);
-    } else if (!hn::AllFalse(tag, touches)) {
-      starts[vectors++] = i;
-    }
+    if (!hn::AllFalse(tag, touches)) starts[vectors++] = i;
   }
 
   for (int64_t c = 0; c < w.channels; ++c) {

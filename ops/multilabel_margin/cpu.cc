@@ -1,11 +1,68 @@
 // Counts a row's pairs by comparing every one when it has few targets, and by ranking each score
 // among the sorted thresholds when it has many.
 #include "core/memory.h"
+#include "core/shuffle.h"
 #include "core/sum.h"
 #include "multilabel_margin/math.h"
 
 namespace onnx_ext::multilabel_margin {
 namespace {
+
+// Calls body(label) for each of a row's targets.
+template <class T, class Body>
+ONNX_EXT_INLINE void for_targets(const Problem<T>& p, int64_t row, const Body& body) {
+  p.target.visit([&](const auto* labels) ONNX_EXT_LAMBDA {
+    labels += row * p.classes;
+    for (int64_t k = 0; k < p.classes && labels[k] >= 0; ++k) {
+      if (labels[k] >= p.classes) {
+        fail<std::out_of_range>("target is ", labels[k], " in row ", row,
+                                ", but takes a class from 0 to ", p.classes - 1, ", or -1");
+      }
+      body(static_cast<int32_t>(labels[k]));
+    }
+  });
+}
+
+// A vector of rows that each have at most a vector of classes. Here a lane is a row, and each
+// pair's margin is added as it is.
+template <class T>
+double sum_short_rows(const Problem<T>& p, int64_t first, int rows) {
+  using A = Acc<T>;
+  using V = Vec<A>;
+  const int classes = static_cast<int>(p.classes);
+  alignas(64) A scores[kLanes<A>][kLanes<A>], mentions[kLanes<A>][kLanes<A>],
+      slopes[kLanes<A>][kLanes<A>];
+  transpose_block(p.x + first * classes, classes, scores[0], kLanes<A>, rows, classes);
+  for (int c = 0; c < classes; ++c) store(V(0), mentions[c]), store(V(0), slopes[c]);
+  for (int i = 0; i < rows; ++i) {
+    for_targets(p, first + i, [&](int32_t label) ONNX_EXT_LAMBDA { mentions[label][i] += 1; });
+  }
+  V others[kLanes<A>], sums = A(0);
+  for (int c = 0; c < classes; ++c)
+    others[c] = select(load(mentions[c]) == A(0), load(scores[c], rows), -kInfinity<A>);
+  for (int t = 0; t < classes; ++t) {
+    const V times = load(mentions[t]);
+    const V threshold = select(times > A(0), load(scores[t], rows) - A(1), kInfinity<A>);
+    V margins = A(0), below = A(0);
+    for (int c = 0; c < classes; ++c) {
+      const Mask<A> exceeds = others[c] > threshold;
+      margins = add_where(exceeds, margins, others[c] - threshold);
+      below = add_where(exceeds, below, times);
+      store(add_where(exceeds, load(slopes[c]), times), slopes[c]);
+    }
+    sums += times * margins;
+    store(load(slopes[t]) - below, slopes[t]);
+  }
+  if (p.gradient) {
+    const V upstream = p.scale_each ? load(p.grad_scale + first, rows) : V(p.upstream(0));
+    for (int c = 0; c < classes; ++c)
+      store(load(slopes[c]) * (upstream * p.pair_factor), slopes[c]);
+    transpose_block(slopes[0], kLanes<A>, p.gradient + first * classes, classes, classes, rows);
+  }
+  const V losses = sums / static_cast<A>(classes);
+  if (p.items()) store(losses, p.items() + first, rows);
+  return sum_lanes(first_lanes(losses, rows));
+}
 
 template <class T>
 class Rows {
@@ -47,16 +104,9 @@ class Rows {
   // A target's own score becomes -inf, which exceeds no threshold.
   void read_targets(int64_t row, const T* x) {
     targets_.clear();
-    p_.target.visit([&](const auto* labels) ONNX_EXT_LAMBDA {
-      labels += row * p_.classes;
-      for (int64_t k = 0; k < p_.classes && labels[k] >= 0; ++k) {
-        if (labels[k] >= p_.classes) {
-          fail<std::out_of_range>("target is ", labels[k], " in row ", row,
-                                  ", but takes a class from 0 to ", p_.classes - 1, ", or -1");
-        }
-        targets_.push_back({threshold_of(widen(x[labels[k]])), static_cast<int32_t>(labels[k])});
-        scores_[labels[k]] = -kInfinity<A>;
-      }
+    for_targets(p_, row, [&](int32_t label) ONNX_EXT_LAMBDA {
+      targets_.push_back({threshold_of(widen(x[label])), label});
+      scores_[label] = -kInfinity<A>;
     });
     below_.assign(targets_.size() + 1, 0);
   }
@@ -139,13 +189,21 @@ template <>
 void MultiLabelMarginLoss::run<kThisBackend>(const Call& call) const {
   dispatch_real(call.inputs[0].dtype, [&]<class T>(T) {
     const Problem<T> p(*this, call);
+    constexpr int64_t kWidth = kLanes<Acc<T>>;
+    const bool short_rows = p.classes <= kWidth;
     const auto sum_rows = [&](int64_t begin, int64_t end) {
-      Rows<T> rows(p);
       double sum = 0;
+      if (short_rows) {
+        for (int64_t row = begin; row < end; row += kWidth) {
+          sum += sum_short_rows(p, row, static_cast<int>(min(end - row, kWidth)));
+        }
+        return sum;
+      }
+      Rows<T> rows(p);
       for (int64_t row = begin; row < end; ++row) sum += rows.run(row);
       return sum;
     };
-    const int64_t cycles = 2 * p.classes + 100;
+    const int64_t cycles = 2 * p.classes + (short_rows ? 10 : 100);
     p.finish(parallel_sum(call.executor, p.rows, ceil_div(16'000, cycles), cycles, sum_rows),
              static_cast<double>(p.rows));
   });

@@ -42,19 +42,18 @@ struct Problem : LossView<T> {
   int64_t rows, classes;
   const T* x;
   Indices target;
+  Acc<T> pair_factor;  // what one counted pair adds to the gradient, before the upstream gradient
 
   Problem(const MultiLabelMarginLoss& op, const Call& call)
       : LossView<T>(op, call), x(call.inputs[0].as<T>()), target(call.inputs[1]) {
     const Shape& shape = call.inputs[0].shape;
     rows = shape.rank() == 2 ? shape[0] : 1;
     classes = shape.empty() ? 1 : shape.back();
+    pair_factor =
+        static_cast<Acc<T>>(this->factor(static_cast<double>(rows)) / static_cast<double>(classes));
   }
 
-  // What one counted pair adds to the gradient.
-  ONNX_EXT_INLINE Acc<T> unit(int64_t row) const {
-    return static_cast<Acc<T>>(this->upstream(row) * this->factor(static_cast<double>(rows)) /
-                               static_cast<double>(classes));
-  }
+  ONNX_EXT_INLINE Acc<T> unit(int64_t row) const { return this->upstream(row) * pair_factor; }
 
   // Takes C times a row's loss, and returns the loss.
   ONNX_EXT_INLINE double report(int64_t row, double sum) const {
