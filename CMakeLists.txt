@@ -11,6 +11,7 @@ enable_language(CXX)
 
 option(ONNX_EXT_WERROR "Treat warnings as errors" OFF)
 option(ONNX_EXT_SANITIZE "For tests: AddressSanitizer, UBSan, and CUDA emulated on the CPU" OFF)
+option(ONNX_EXT_RUNNER "For tests: a program that runs kernels, in place of the Python module" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -18,8 +19,7 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
-find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(pybind11 CONFIG REQUIRED)
+find_package(Python REQUIRED COMPONENTS Interpreter)
 include(cmake/Headers.cmake)
 
 include_directories(ops ${PROJECT_BINARY_DIR}/generated)
@@ -36,7 +36,8 @@ if(ONNX_EXT_SANITIZE)
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${cxx_flags}>")
 if(NOT APPLE)
-  add_link_options(LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
+  string(APPEND CMAKE_SHARED_LINKER_FLAGS " -Wl,--version-script=\"${PROJECT_SOURCE_DIR}/cmake/exports.map\"")
+  set(CMAKE_MODULE_LINKER_FLAGS ${CMAKE_SHARED_LINKER_FLAGS})
 endif()
 
 # An operator is a folder of ops/ with an op.h.
@@ -74,6 +75,14 @@ list(TRANSFORM folders APPEND "::Operators" OUTPUT_VARIABLE OPERATOR_LISTS)
 list(JOIN OPERATOR_LISTS ", " OPERATOR_LISTS)
 configure_file(cmake/operators.h.in generated/operators.h @ONLY)
 
+if(ONNX_EXT_RUNNER)
+  add_executable(runner tests/foreign/runner.cc)
+  target_link_libraries(runner PRIVATE onnx_ext)
+  return()
+endif()
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
 pybind11_add_module(_native NO_EXTRAS ops/hosts/python.cc)
 target_link_libraries(_native PRIVATE onnx_ext)
 target_compile_definitions(_native PRIVATE ONNX_EXT_LIBRARY_NAME="$<TARGET_FILE_NAME:onnx_ext>")

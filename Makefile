@@ -2,14 +2,18 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+JOBS := $(shell getconf _NPROCESSORS_ONLN)
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4
+CONFIGURE := $(BIN)/cmake -S . -G Ninja -DCMAKE_MAKE_PROGRAM="$(CURDIR)/$(BIN)/ninja" \
+  -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python"
 INSTALLED := .venv/installed
 NATIVE := $(shell find ops cmake -type f) CMakeLists.txt pyproject.toml
 CXX_FILES := $(shell find ops tests examples -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: test demo bench lint sanitize
+.PHONY: test demo bench lint sanitize aarch64
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q -n auto --maxprocesses 4 $(ARGS)
+	$(PYTEST) $(ARGS)
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/digits.py
@@ -23,16 +27,23 @@ lint: $(INSTALLED)
 	$(BIN)/clang-format --dry-run -Werror $(CXX_FILES)
 	$(BIN)/mypy onnx_ext export
 
-# The kernel tests, on a second build with AddressSanitizer and UBSan.
+# The kernel tests, on a second build with AddressSanitizer, UBSan and emulated CUDA.
 sanitize: $(INSTALLED)
-	$(BIN)/cmake -S . -B build/sanitize -G Ninja -DCMAKE_MAKE_PROGRAM=$(CURDIR)/$(BIN)/ninja \
-	  -DONNX_EXT_SANITIZE=ON -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python \
+	$(CONFIGURE) -B build/sanitize -DONNX_EXT_SANITIZE=ON \
 	  -Dpybind11_DIR="$$($(BIN)/python -m pybind11 --cmakedir)"
-	$(BIN)/cmake --build build/sanitize
+	$(BIN)/cmake --build build/sanitize -j $(JOBS)
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	  ASAN_OPTIONS=detect_leaks=0 ONNX_EXT_TEST_BUILD=build/sanitize \
-	  $(BIN)/pytest -q -n auto --maxprocesses 4 --capture=sys tests/kernels \
-	  tests/test_tensorrt.py::test_enqueue_on_emulated_kernels $(ARGS)
+	  ASAN_OPTIONS=detect_leaks=0 ONNX_EXT_TEST_BUILD=build/sanitize $(PYTEST) --capture=sys \
+	  tests/kernels tests/test_tensorrt.py::test_enqueue_on_emulated_kernels $(ARGS)
+
+# The kernel tests with NEON. Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+aarch64: $(INSTALLED)
+	ONNX_EXT_CUDA=OFF $(CONFIGURE) -B build/aarch64 -DONNX_EXT_RUNNER=ON -DCMAKE_BUILD_TYPE=Release \
+	  -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+	  -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
+	$(BIN)/cmake --build build/aarch64 -j $(JOBS)
+	ONNX_EXT_TEST_RUNNER="qemu-aarch64 -L /usr/aarch64-linux-gnu build/aarch64/runner" \
+	  $(PYTEST) tests/kernels $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -71,7 +71,7 @@ def training(only: str = "", threads: int = torch.get_num_threads(), rounds: int
 
 @app.command()
 def models(seconds: float = 6) -> None:
-    """Times whole models in stock ONNX Runtime and in onnx_ext.InferenceSession, in milliseconds."""
+    """Times whole models in stock ONNX Runtime and in ours, in milliseconds."""
     torch.manual_seed(0)
     print("| model | stock | ours | ratio | largest difference |\n|---|---:|---:|---:|---:|")
     for name, result in compare_models(seconds).items():
@@ -86,7 +86,9 @@ def overheads() -> None:
     """Times importing, opening, rewriting, exporting and saving, in milliseconds."""
     print("| task | ours | stock ONNX Runtime |\n|---|---:|---:|")
     for name, ours, stock in time_overheads():
-        print(f"| {name} | {ours * 1e3:,.1f} | {f'{stock * 1e3:,.1f}' if stock else ''} |", flush=True)
+        print(
+            f"| {name} | {ours * 1e3:,.1f} | {f'{stock * 1e3:,.1f}' if stock else ''} |", flush=True
+        )
 
 
 app()

@@ -10,11 +10,11 @@ from pathlib import Path
 import onnx
 import onnxruntime
 import torch
+from onnx_ext.export import export_model, export_training
 from torch import nn
 
 import onnx_ext
 from onnx_ext.environment import CPU
-from onnx_ext.export import export_model, export_training
 
 from .timing import Job
 
@@ -60,10 +60,16 @@ def time_overheads() -> Iterator[tuple[str, float, float | None]]:
             optimizer = torch.optim.Adam(network.parameters())
             jobs: dict[str, Job] = {
                 "export_model": lambda n=network: export_model(n, x, path),
-                "export_training": lambda n=network, o=optimizer: export_training(n, nn.MSELoss(), o, (x, x), path),
+                "export_training": lambda n=network, o=optimizer: export_training(
+                    n, nn.MSELoss(), o, (x, x), path
+                ),
             }
             for name, job in jobs.items():
                 yield f"{name}, {layers} layers", _best(job, 2 if layers == 10 else 1), None
             trainer, state = onnx_ext.TrainingSession(path), Path(folder, "state")
             seconds = _best(lambda t=trainer, s=state: (t.save_checkpoint(s), t.load_checkpoint(s)))
-            yield f"save and load a checkpoint of {state.stat().st_size / 1e6:.0f} MB", seconds, None
+            yield (
+                f"save and load a checkpoint of {state.stat().st_size / 1e6:.0f} MB",
+                seconds,
+                None,
+            )

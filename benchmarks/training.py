@@ -7,9 +7,9 @@ from pathlib import Path
 
 import onnxruntime
 import torch
+from onnx_ext.export import export_training
 
 import onnx_ext
-from onnx_ext.export import export_training
 
 from .models import Task
 from .timing import race

@@ -4,12 +4,12 @@ import tempfile
 from pathlib import Path
 
 import torch
+from onnx_ext.export.check import quiet_exporter
 from torch import Tensor, nn
 from torch.nn import functional
 
 from onnx_ext.compare import Comparison, compare
 from onnx_ext.environment import CPU
-from onnx_ext.export.check import quiet_exporter
 
 
 class DeformableLayer(nn.Module):

@@ -8,10 +8,10 @@ import tempfile
 from pathlib import Path
 
 import torch
+from onnx_ext.export import export_training
 from sklearn.datasets import load_breast_cancer
 
 import onnx_ext
-from onnx_ext.export import export_training
 
 torch.manual_seed(0)
 features, labels = map(torch.tensor, load_breast_cancer(return_X_y=True))

@@ -10,11 +10,11 @@ from pathlib import Path
 import iris_sample_data
 import numpy as np
 import torch
+from onnx_ext.export import export_training
 from torch import nn
 
 import onnx_ext
 import onnx_ext.torch as ox
-from onnx_ext.export import export_training
 
 # One field of a PP file: a header, 145 x 192 kelvins from the south pole up, and a trailer.
 FIELD = np.dtype([("header", "V268"), ("kelvin", ">f4", (1, 145, 192)), ("trailer", "V4")])
@@ -44,6 +44,4 @@ with tempfile.TemporaryDirectory() as folder:
 
 history = trainer.fit(batches[:-1], epochs=10, validation=batches[-1:])
 unchanged = criterion(*batches[-1]).sqrt()
-print(
-    f"Held-out error: {history.validation_losses[-1] ** 0.5:.2f} K, and {unchanged:.2f} K for no change"
-)
+print(f"Held-out error: {history.validation_losses[-1] ** 0.5:.2f} K; no change: {unchanged:.2f} K")

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from onnx_ext.export import export_training
 from river.datasets import Yeast
 from torch import nn
 
 import onnx_ext
-from onnx_ext.export import export_training
 
 torch.manual_seed(0)
 table = np.loadtxt(Yeast().path, np.float32, delimiter=",", skiprows=1)

@@ -1,6 +1,8 @@
 """PyTorch to ONNX. This folder is installed as `onnx_ext.export`."""
 
-import onnx_ext.torch  # noqa: F401  (first, for its error when PyTorch is missing)
+from onnx_ext.environment import require_torch_extra
+
+require_torch_extra("torch", "onnxscript")
 
 from .dynamo import translation_table
 from .model import ExportError, export_model

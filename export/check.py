@@ -49,7 +49,7 @@ def disagreement(actual: np.ndarray, expected: torch.Tensor, floor: float = 1e-6
 
 @contextlib.contextmanager
 def quiet_exporter() -> Iterator[None]:
-    """Hides torch.onnx's notes about itself: its deprecations, and packages that are not installed."""
+    """Hides torch.onnx's notes about itself: its deprecations, and absent packages."""
     logger = logging.getLogger("torch.onnx._internal.exporter._registration")
     level = logger.level
     logger.setLevel(logging.ERROR)

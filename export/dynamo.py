@@ -10,7 +10,7 @@ from onnx.defs import OpSchema
 from onnx_ext import _native
 from onnx_ext.graph.builder import Value
 
-from .translations import translations, ExportBuilder
+from .translations import ExportBuilder, translations
 
 _OPSET = onnxscript.values.Opset(_native.DOMAIN, 1)
 _TYPES = [f"tensor({t})" for t in ("float", "double", "float16", "bfloat16", "int32", "int64")]

@@ -10,11 +10,13 @@ import onnx_ir as ir
 import torch
 from torch.utils import _pytree as pytree
 
-from onnx_ext import InferenceSession, _native, values
+from onnx_ext import _native, values
+from onnx_ext.environment import CPU
 from onnx_ext.files import PathLike, staged
 from onnx_ext.graph import storage
 from onnx_ext.graph.portable import attach_bodies
 from onnx_ext.graph.pruning import unwire_unused_outputs
+from onnx_ext.session import PlainSession
 
 from .check import ExportError, disagreement, quiet_exporter, state_kept, to_numpy
 from .dynamo import translation_table
@@ -100,7 +102,7 @@ def _verify(
     positions: dict[str, int],
 ) -> None:
     tensors = _tensors(args, options)
-    session = InferenceSession(file, providers=["CPUExecutionProvider"])
+    session = PlainSession(file, providers=[CPU])
     feeds = {i.name: to_numpy(tensors[positions[i.name]]) for i in session.get_inputs()}
     actual = values.run(session, feeds)
 

@@ -10,6 +10,8 @@ from onnxscript.optimizer import fold_constants
 
 
 def simplify(model: ir.Model) -> None:
+    for node in model.graph.all_nodes():  # its paths are the author's own, and most of a small file
+        node.metadata_props.pop("pkg.torch.onnx.stack_trace", None)
     common.InlinePass()(model)
     common.RemoveUnusedNodesPass()(model)
     fold_constants(model, onnx_shape_inference=True)

@@ -14,7 +14,7 @@ from torch.onnx import symbolic_helper
 from onnx_ext.graph.builder import Dims, Value
 from onnx_ext.torch.launch import ONNX_TYPES, TORCH_TYPES
 
-from .translations import translations, ExportBuilder
+from .translations import ExportBuilder, translations
 
 # The symbolic of the newest opset wins, so ours go into every one.
 _OPSETS = range(13, 24)

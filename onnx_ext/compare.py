@@ -11,9 +11,9 @@ import onnx_ir as ir
 import onnxruntime
 
 from . import values
-from .graph import storage
+from .graph import opening, storage
 from .graph.portable import lower_in_place
-from .session import InferenceSession, open_graph
+from .session import InferenceSession
 
 
 @dataclasses.dataclass
@@ -57,14 +57,14 @@ def compare(
     for name in given.keys() - {value.name for value in inputs}:
         raise ValueError(f"the model has no input {name!r}")
     feeds = {
-        str(v.name): given[v.name] if v.name in given else _example(v, sizes, random)
+        str(v.name): given[str(v.name)] if v.name in given else _example(v, sizes, random)
         for v in inputs
     }
 
     lower_in_place(model)
     options = onnxruntime.SessionOptions()
     sessions = [
-        onnxruntime.InferenceSession(open_graph(model, options), options, [provider]),
+        onnxruntime.InferenceSession(opening.serialised(model, options), options, [provider]),
         InferenceSession(path, providers=[provider]),
     ]
     outputs = [values.run(session, feeds) for session in sessions]

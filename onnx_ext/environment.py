@@ -1,6 +1,7 @@
 """What is installed here, and why CUDA can or cannot be used."""
 
 import ctypes
+import importlib.util
 from importlib import metadata
 
 import onnxruntime
@@ -10,6 +11,13 @@ from . import _native
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
 NO_CUDA_KERNELS = "this build of onnx-ext has no CUDA kernels; reinstall it with nvcc on the PATH"
+
+
+def require_torch_extra(*modules: str) -> None:
+    for name in modules:
+        if not importlib.util.find_spec(name):
+            remedy = "install onnx-ext with its extra, pip install '.[torch]'"
+            raise ModuleNotFoundError(f"this needs {name}: {remedy}", name=name)
 
 
 def runtime_wheels() -> list[str]:
@@ -29,7 +37,7 @@ def wheel_conflict() -> str | None:
 
 
 def cuda_obstacle() -> str | None:
-    """The first thing that keeps ONNX Runtime from a GPU, as far as can be told without a session."""
+    """What keeps ONNX Runtime from a GPU, as far as can be told without a session."""
     if CUDA not in onnxruntime.get_available_providers():
         return wheel_conflict() or "this ONNX Runtime has no CUDA provider; install onnxruntime-gpu"
     try:

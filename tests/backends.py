@@ -5,6 +5,7 @@ import dataclasses
 import onnx_ir as ir
 import onnxruntime
 import torch
+from foreign import client as foreign
 from onnx import helper
 from onnx_ext.export.check import to_numpy
 
@@ -58,7 +59,7 @@ def to_torch(array):
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
-    host: str  # "onnxruntime" or "torch"
+    host: str  # "onnxruntime", "torch", or "foreign": a program that runs under qemu
     target: str  # a SIMD target, "cuda", or "emulated": the CUDA kernels built for the CPU
 
     def __str__(self):
@@ -94,6 +95,9 @@ class Backend:
             torch.set_num_threads(previous)
         return [output.cpu() for output in outputs if output is not None]
 
+    def _foreign(self, operator, inputs, wanted, threads, attributes):
+        return foreign.run(Launcher(operator.name), inputs, wanted, attributes)
+
     def _onnxruntime(self, operator, inputs, wanted, threads, attributes):
         arrays = {
             declared.name: None if x is None else to_numpy(torch.as_tensor(x))
@@ -124,6 +128,8 @@ def _emulate(operator, inputs, wanted, attributes):
 
 def available():
     """Hosts differ only in plumbing, so ONNX Runtime runs the fastest target alone."""
+    if foreign.COMMAND:
+        return [Backend("foreign", "baseline")]
     backends = [Backend("torch", target) for target in _native.SIMD_TARGETS]
     backends.append(Backend("onnxruntime", _native.SIMD_TARGETS[-1]))
     if _native.CUDA_ARCHITECTURES == "emulated":

@@ -152,11 +152,12 @@ def test_more_bodies_than_names_leaves_the_rest_stock():
 @pytest.mark.parametrize(
     "text",
     [
-        "g (uint8[1, 1, 2, 2] x, float[1, 1, 1, 2] grid) => (uint8[] y) { y = GridSample(x, grid) }",
-        "g (float[1, 1, 2, 2] x, double[1, 1, 1, 2] grid) => (float[] y) { y = GridSample(x, grid) }",
+        "g (uint8[1, 1, 2, 2] x, float[1, 1, 1, 2] p) => (uint8[] y) { y = GridSample(x, p) }",
+        "g (float[1, 1, 2, 2] x, double[1, 1, 1, 2] p) => (float[] y) { y = GridSample(x, p) }",
         "g (float[1, 1, 2] x, float[1, 1, 1] grid) => (float[] y) { y = GridSample(x, grid) }",
         "g (float[] x, float[] grid) => (float[] y) { y = GridSample(x, grid) }",
-        "g (float[2, 3] x, int64[2] t) => (float y, float[2, 3] p) { y, p = SoftmaxCrossEntropyLoss(x, t) }",
+        "g (float[2, 3] x, int64[2] t) => (float y, float[2, 3] p)"
+        "{ y, p = SoftmaxCrossEntropyLoss(x, t) }",
     ],
 )
 def test_what_we_do_not_cover_is_left_alone(text):

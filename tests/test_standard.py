@@ -9,10 +9,10 @@ import torch
 from backends import Backend, assert_close, one_node, to_torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from onnx_ext.export.check import to_numpy
 
 import onnx_ext
 from onnx_ext import _native, values
-from onnx_ext.export.check import to_numpy
 
 KERNELS = Backend("torch", _native.SIMD_TARGETS[-1])
 DTYPES = st.sampled_from([torch.float32, torch.float64, torch.float16])

@@ -195,7 +195,7 @@ def _trace(
         graph = make_fx(step, decomposition_table=decompositions())(*fakes)
     graph.graph.eliminate_dead_code()
     graph.recompile()
-    sizes = (fake.shape[0] for fake, batched in zip(fakes, dynamic, strict=True) if batched)
-    if any(map(symbolic_shapes.is_concrete_int, sizes)):
+    rows = (fake.shape[0] for fake, batched in zip(fakes, dynamic, strict=True) if batched)
+    if any(map(symbolic_shapes.is_concrete_int, rows)):
         raise ExportError("the model or the criterion works only at the example's batch size")
     return graph

@@ -74,6 +74,7 @@ def export_training(
         with quiet_exporter(), naming_the_cause():
             captured = capture(objective, list(trained), batches[0], batched)
         simplify(captured.model)
+        common.ClearMetadataAndDocStringPass()(captured.model)
         graph = captured.model.graph
         tidy.fuse_loss_gradients(graph)
         tidy.drop_unchanged_buffers(graph)

@@ -1,4 +1,4 @@
-"""Swaps in our losses while a step is traced, and works out what the criterion's mean divides by."""
+"""Swaps in our losses while a step is traced, and finds what the criterion's mean divides by."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,7 @@ from ..stock_calls import FusedAffineGrids
 
 SUM = "sum"
 _LOSSES = {op.op: op for op in OPERATORS.values() if isinstance(op, LossOperator)}
-_STAND_INS = {
+_STAND_INS: dict[Any, Any] = {
     functional.cross_entropy: ox.cross_entropy,
     functional.multilabel_margin_loss: ox.multilabel_margin_loss,
 }

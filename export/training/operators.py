@@ -1,4 +1,4 @@
-"""The operators that only a training step uses. They run below autograd, so they need no gradient."""
+"""The operators that only a training step uses. They run below autograd, with no gradient."""
 
 from typing import Any, NoReturn
 

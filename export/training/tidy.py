@@ -7,7 +7,7 @@ from onnx_ext.training import layout
 
 
 def fuse_loss_gradients(graph: ir.Graph) -> None:
-    """A loss and its gradient are traced as two nodes. With a constant grad_scale, one does both."""
+    """A loss and its gradient are two traced nodes. With a constant grad_scale, one does both."""
     for node in list(graph):
         operator = _native.OPERATORS.get(node.op_type) if node.domain == _native.DOMAIN else None
         if not operator or operator.inputs[-1].name != "grad_scale" or len(node.outputs) != 2:

@@ -58,5 +58,5 @@ def verify(
             error_size, size = np.linalg.norm(ours - theirs), np.linalg.norm(theirs)
             if not error_size <= _TOLERANCE * size + floor:
                 raise ExportError(
-                    f"{name} differs from PyTorch's {where}: by {error_size:.3g}, where its norm is {size:.3g}"
+                    f"{name} differs from PyTorch's {where}: by {error_size:.3g} in {size:.3g}"
                 )

@@ -23,7 +23,7 @@ _MOST_WINDOWS = 1024
 
 
 def _geometry(image: Tensor, windows: Tensor, *options: Any) -> list[int]:
-    """`options` are the kernel, stride, padding and dilation, each one value or one for each axis."""
+    """`options` are the kernel, stride, padding and dilation, for all axes or for each."""
     dims = image.dim() - 2
     lists = [[option] if isinstance(option, int) else list(option) for option in options]
     columns = (image.shape[2:], windows.shape[2:], *(o * dims if len(o) == 1 else o for o in lists))
@@ -103,7 +103,8 @@ def _pool(
     *_: Any,
 ) -> tuple[Tensor, Tensor, list[int]]:
     geometry = _geometry(x, y, kernel, stride or kernel, padding, dilation)
-    return (*WINDOW_MAX.op(x, geometry, [1, 1]), geometry)
+    largest, choice = WINDOW_MAX.op(x, geometry, [1, 1])
+    return largest, choice, geometry
 
 
 def _max_pool(stock: Sequence[Tensor], x: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
@@ -126,7 +127,7 @@ _REWRITES: dict[Any, Any] = {
 
 
 class SlidingWindows(TorchDispatchMode):
-    """Each rewrite first gets the stock result, for its shape. What it does not use is dead code."""
+    """A rewrite first gets the stock result, for its shape. What it does not use is dead code."""
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None

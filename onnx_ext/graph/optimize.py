@@ -12,6 +12,7 @@ from .. import _native
 from . import storage
 from .builder import NodeList, NoStandardForm
 from .portable import Bodies, infer_types, inline_functions_with
+from .pruning import is_used
 
 _NO_CLASS = -(2**31)  # ONNX ignores no class by default, and we would ignore -100
 
@@ -20,17 +21,20 @@ def _attributes(node: ir.Node) -> dict[str, Any]:
     return {name: attribute.value for name, attribute in node.attributes.items()}
 
 
-def _is_standard(node: ir.Node | None, *op_types: str) -> bool:
-    return node is not None and node.domain == "" and node.op_type in op_types
+def _affine_source(node: ir.Node) -> ir.Node | None:
+    """The AffineGrid that a sampler can take in."""
+    grid = node.inputs[1] if node.op_type == "GridSample" and len(node.inputs) == 2 else None
+    source = grid.producer() if grid is not None else None
+    if source is None or (source.domain, source.op_type) != ("", "AffineGrid"):
+        return None
+    corners = {n.attributes.get_int("align_corners", 0) for n in (source, node)}
+    return source if len(corners) == 1 else None
 
 
 def _sampler(b: NodeList, node: ir.Node) -> ir.Value:
-    x, grid = node.inputs
-    attributes, source = _attributes(node), grid.producer() if grid else None
-    if source is not None and _is_standard(source, "AffineGrid"):
-        if source.attributes.get_int("align_corners", 0) == attributes.get("align_corners", 0):
-            return b.ours("AffineGridSample", [x, *source.inputs], attributes)[0]
-    return b.ours("GridSample", [x, grid], attributes)[0]
+    if source := _affine_source(node):
+        return b.ours("AffineGridSample", [node.inputs[0], *source.inputs], _attributes(node))[0]
+    return b.ours("GridSample", node.inputs, _attributes(node))[0]
 
 
 def _cross_entropy(b: NodeList, node: ir.Node) -> ir.Value:
@@ -43,22 +47,16 @@ _SWAPS: dict[str, Callable[[NodeList, ir.Node], ir.Value]] = {
     "GridSample": _sampler,
     "SoftmaxCrossEntropyLoss": _cross_entropy,
 }
-SWAPPED_TYPES = tuple(_SWAPS)
 
 
 def _is_candidate(node: ir.Node) -> bool:
-    return _is_standard(node, *_SWAPS)
+    return node.domain == "" and node.op_type in _SWAPS
 
 
 def _is_typed(node: ir.Node) -> bool:
-    sources = [value.producer() for value in node.inputs if value is not None]
-    inputs = [
-        *node.inputs,
-        *(v for s in sources if s and _is_standard(s, "AffineGrid") for v in s.inputs),
-    ]
-    return all(
-        value is None or (value.dtype is not None and value.shape is not None) for value in inputs
-    )
+    source = _affine_source(node)
+    inputs = (node.inputs[0], *source.inputs) if source else node.inputs
+    return all(v is None or (v.dtype is not None and v.shape is not None) for v in inputs)
 
 
 def _swap(node: ir.Node, bodies: Bodies, opset: int) -> str | None:
@@ -66,7 +64,7 @@ def _swap(node: ir.Node, bodies: Bodies, opset: int) -> str | None:
     graph = node.graph
     if graph is None or not _is_typed(node):
         return None
-    if any(extra.uses() or extra.is_graph_output() for extra in node.outputs[1:]):
+    if any(map(is_used, node.outputs[1:])):
         return None
     b = NodeList(opset)
     try:
@@ -86,14 +84,12 @@ def _swap(node: ir.Node, bodies: Bodies, opset: int) -> str | None:
 
     ours.name, ours.doc_string = node.name, node.doc_string
     ours.metadata_props.update(node.metadata_props)
-    sources = [value.producer() for value in node.inputs if value is not None]
+    source = _affine_source(node)
     ir.convenience.replace_nodes_and_values(
         graph, node, [node], b.nodes, node.outputs[:1], [result]
     )
-    for source in sources:
-        if source and source.graph is not None and _is_standard(source, "AffineGrid"):
-            if not (source.outputs[0].uses() or source.outputs[0].is_graph_output()):
-                source.graph.remove(source, safe=True)
+    if source and source.graph is not None and not is_used(source.outputs[0]):
+        source.graph.remove(source, safe=True)
     return name
 
 

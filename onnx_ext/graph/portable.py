@@ -16,6 +16,7 @@ from .. import _native
 from ..standard import DEFINITIONS
 from . import storage
 from .builder import NodeList, NoStandardForm, widened
+from .pruning import is_used
 
 
 class UnknownType(NoStandardForm):
@@ -31,7 +32,7 @@ def operator_of(node: ir.Node) -> str:
 
 
 def inline_functions_with(model: ir.Model, wanted: Any) -> None:
-    """Inlines the user's functions that hold a wanted node: only a call gives their values types."""
+    """Inlines the user's functions that hold a wanted node: only a call gives it types."""
     holds: dict[ir.OperatorIdentifier, bool] = {}
 
     def holds_one(function: ir.Function) -> bool:
@@ -96,7 +97,7 @@ class Bodies:
         outputs = DEFINITIONS[operator.name](b, *present, **attributes)[:count]
         graph = ir.Graph(inputs, outputs, nodes=b.nodes, opset_imports={"": b.opset})
         for node in reversed(graph):
-            if not any(output.uses() or output.is_graph_output() for output in node.outputs):
+            if not any(map(is_used, node.outputs)):
                 graph.remove(node, safe=True)
         for value in (*inputs, *(output for node in graph for output in node.outputs)):
             value.type = value.shape = None

@@ -8,12 +8,16 @@ from onnx_ir.passes import common
 from .. import _native
 
 
+def is_used(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
+
+
 def unwire_unused_outputs(model: ir.Model) -> None:
     """Our kernels compute every output that has a name."""
     for node in model.graph.all_nodes():
         if node.domain == _native.DOMAIN:
             for output in node.outputs:
-                if not output.uses() and not output.is_graph_output():
+                if not is_used(output):
                     output.name = ""
             while len(node.outputs) > 1 and not node.outputs[-1].name:
                 node.resize_outputs(len(node.outputs) - 1)
@@ -25,7 +29,7 @@ def keep_outputs(model: ir.Model, outputs: Sequence[ir.Value]) -> None:
     graph.outputs.clear()
     graph.outputs.extend(outputs)
     common.RemoveUnusedNodesPass()(model)
-    used = [value for value in graph.inputs if value.uses() or value.is_graph_output()]
+    used = [value for value in graph.inputs if is_used(value)]
     graph.inputs.clear()
     graph.inputs.extend(used)
     common.RemoveUnusedNodesPass()(model)

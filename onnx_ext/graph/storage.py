@@ -48,7 +48,7 @@ def save(model: ir.Model, draft: Path, external_data: bool | None = None) -> Non
 
 
 def write_beside(model: ir.Model, path: Path) -> None:
-    """Writes a loaded model atomically. Weights that are already in that folder stay where they are."""
+    """Writes a loaded model atomically. Weights already in that folder stay in their files."""
     folders = {Path(tensor.base_dir).resolve() for tensor in external_tensors(model)}
     with staged(path) as draft:
         if folders <= {path.resolve().parent}:
@@ -84,8 +84,9 @@ def load(source: PathLike | bytes) -> ir.Model:
 
 
 def _all_nodes(model: ir.Model) -> Iterator[ir.Node]:
-    for body in (model.graph, *model.functions.values()):
-        yield from body.all_nodes()
+    yield from model.graph.all_nodes()
+    for function in model.functions.values():
+        yield from function.all_nodes()
 
 
 def external_tensors(model: ir.Model) -> Iterator[ir.ExternalTensor]:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 from onnx_ir.passes import common
@@ -20,7 +21,7 @@ Shape = Sequence[int]
 
 
 def with_plugin_nodes(model: ir.Model) -> ir.Model:
-    """Swaps our nodes in, and gives them the names and attributes by which the parser finds plugins."""
+    """Swaps our nodes in, with the names and attributes by which the parser finds plugins."""
     optimize_in_place(model)
     infer_types(model)
     for node in our_nodes(model):
@@ -38,7 +39,7 @@ def with_plugin_nodes(model: ir.Model) -> ir.Model:
                 )
             types[i] = int(value.dtype)
         sizes = [k for k, (i, _) in enumerate(present) if operator.inputs[i].sizes]
-        attributes = {
+        attributes: dict[str, Any] = {
             "plugin_namespace": NAMESPACE,
             "plugin_version": VERSION,
             "input_types": types,

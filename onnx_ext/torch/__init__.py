@@ -1,11 +1,8 @@
 """The operators for PyTorch, with the signatures of `torch.nn.functional` and `torch.nn`."""
 
-try:
-    import torch  # noqa: F401
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        "this needs PyTorch: install onnx-ext with its extra, pip install '.[torch]'", name="torch"
-    ) from error
+from ..environment import require_torch_extra
+
+require_torch_extra("torch")
 
 from .area_weighted import AreaWeightedLoss, area_weighted_loss
 from .cross_entropy import CrossEntropyLoss, cross_entropy

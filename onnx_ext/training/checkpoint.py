@@ -17,7 +17,7 @@ _VERSION_KEY, _PROGRESS_KEY = "onnx_ext.checkpoint.version", "onnx_ext.checkpoin
 def save(path: PathLike, arrays: dict[str, np.ndarray], progress: Mapping[str, Any]) -> None:
     metadata = {_VERSION_KEY: str(FORMAT_VERSION), _PROGRESS_KEY: json.dumps(progress)}
     with staged(path) as draft:
-        safetensors.numpy.save_file(arrays, draft, metadata)
+        draft.write_bytes(safetensors.numpy.save(arrays, metadata))
 
 
 def load(path: PathLike) -> tuple[dict[str, np.ndarray], dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""Sums gradients among the workers that torchrun started. Only this part of training needs torch."""
+"""Sums gradients among torchrun's workers. Only this part of training needs torch."""
 
 import os
 from collections.abc import Sequence

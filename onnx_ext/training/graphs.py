@@ -50,7 +50,7 @@ def whole_step(model: ir.Model) -> ir.Model:
 
 
 def accumulation(model: ir.Model, manifest: Manifest) -> ir.Model:
-    """The forward and backward passes, adding to the sums. `health` is not finite if they are not."""
+    """Both passes, adding to the sums. `health` is not finite if they are not."""
     model, values = _copy(model)
     b, denominator = NodeList(), values[layout.DENOMINATOR]
     keep = _new_input(model, KEEP, denominator)

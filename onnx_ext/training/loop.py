@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
+from rich.progress import Progress
 
 Batches = Iterable[Sequence[Any]]
 
@@ -53,8 +54,6 @@ def fit(
     callback: Callable[[Any, History], Any] | None,
     progress: bool,
 ) -> History:
-    from rich.progress import Progress  # only here: it would double the package's import time
-
     for name, source in (("batches", batches), ("validation", validation)):
         if epochs > 1 and isinstance(source, Iterator):
             raise TypeError(

@@ -139,7 +139,7 @@ class TrainingSession:
         self._keep[...] = now.pending > 0
         sides = stage.run(arrays, now.sides)
         denominator = float(stage.results[layout.DENOMINATOR])
-        # A batch whose targets are all ignored has no loss of its own, and adds nothing to a group's.
+        # A batch whose targets are all ignored has no loss, and adds nothing to a group's.
         loss = _checked_loss(stage, may_be_nan=denominator == 0)
         after = _Progress(
             sides, now.steps, now.batches + 1, now.pending + 1, now.denominator + denominator

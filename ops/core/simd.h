@@ -45,7 +45,7 @@ struct Vec {
   using M = Mask<A>;
   Raw raw;
 
-  Vec() = default;
+  Vec() = default;  // `= {}` does not zero the lanes on NEON
   ONNX_EXT_INLINE Vec(Raw lanes) : raw(lanes) {}
   ONNX_EXT_INLINE Vec(A scalar) : raw(hn::Set(Tag<A>(), scalar)) {}
 

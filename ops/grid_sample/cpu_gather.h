@@ -21,11 +21,12 @@ struct Results {
   std::conditional_t<kSlopes, const T, T>* first_channel;  // of dY or Y
   int64_t stride;
   Tile<A, D>* slopes;
-  Vec<A> sums[kParts] = {};
+  Vec<A> sums[kParts];
 
   ONNX_EXT_INLINE Results(const Problem<T, D>& p, const Tile<A, D>& tile, int64_t channel,
                           Tile<A, D>* slope_sums)
       : stride(p.points), slopes(slope_sums) {
+    for (Vec<A>& sum : sums) sum = A(0);
     const int64_t offset = (tile.image * p.channels + channel) * p.points + tile.first;
     if constexpr (kSlopes) {
       first_channel = p.dy + offset;
@@ -106,13 +107,12 @@ template <bool kSlopes, class T, int D, int K>
   results.next_vector(i);
 }
 
-// The hardware follows streams, not a warp's slanted lines. So each plane's pixels are asked for a
-// pass early, at two of a vector's points, which on a smooth grid covers the points between.
+// The hardware follows streams, not a warp's slanted lines, so each plane's pixels are asked for a
+// pass early. On a smooth grid two of a vector's points cover the rest.
 template <int D, int K, class T>
-ONNX_EXT_INLINE void prefetch_boxes(const T* plane, const int64_t* strides,
-                                    const int32_t* corners) {
-  ONNX_EXT_UNROLL
-  for (const int lane : {0, kLanes<Acc<T>> / 2}) {
+ONNX_EXT_INLINE void prefetch_boxes(const T* plane, const int64_t* strides, const int32_t* corners,
+                                    bool scattered) {
+  const auto prefetch_box = [&](int lane) ONNX_EXT_LAMBDA {
     ONNX_EXT_UNROLL
     for (int z = 0; z < (D == 3 ? K : 1); ++z) {
       ONNX_EXT_UNROLL
@@ -120,6 +120,11 @@ ONNX_EXT_INLINE void prefetch_boxes(const T* plane, const int64_t* strides,
         prefetch<1>(plane, corners[lane] + y * strides[1] + z * strides[D - 1]);
       }
     }
+  };
+  if (scattered) {
+    for (int lane = 0; lane < kLanes<Acc<T>>; ++lane) prefetch_box(lane);
+  } else {
+    prefetch_box(0), prefetch_box(kLanes<Acc<T>> / 2);
   }
 }
 
@@ -149,6 +154,9 @@ template <bool kSlopes, class T, int D, int K>
     };
     boxes[v].template fill<kSlopes>(s.axes, tile, v * kLanes<A>, w.strides, place);
   }
+  const A climb =
+      abs(tile.values[1][0] - tile.values[1][kLanes<A> - 1]) * s.axes[1].scale;  // in rows
+  const bool scattered = s.pixels * sizeof(T) > 1 << 20 && climb > kLanes<A> / 4;
   // A loop of its own: at the end of that long chain, these would keep the next vector waiting.
   for (int v = 0; v < vectors; ++v) {
     const IndexTag<A> tag;
@@ -156,7 +164,7 @@ template <bool kSlopes, class T, int D, int K>
     readable[v] =
         hn::AllTrue(tag, hn::AndNot(hn::Lt(corner, hn::Set(tag, static_cast<int32_t>(lowest))),
                                     hn::Lt(corner, hn::Set(tag, static_cast<int32_t>(end)))));
-    prefetch_boxes<D, K>(w.data, w.strides, boxes[v].corners);
+    prefetch_boxes<D, K>(w.data, w.strides, boxes[v].corners, scattered);
   }
 
   Results<T, D, kSlopes> results(s, tile, w.first_channel, slopes);
@@ -171,7 +179,7 @@ template <bool kSlopes, class T, int D, int K>
         continue;
       }
       if (c + 1 < w.channels)
-        prefetch_boxes<D, K>(plane + w.channel_stride, w.strides, taps.corners);
+        prefetch_boxes<D, K>(plane + w.channel_stride, w.strides, taps.corners, scattered);
       const auto jet =
           interpolate<Vec<A>, D, K, kSlopes>(taps, Boxes<T, K>{plane, w.strides, taps.corners});
       ONNX_EXT_UNROLL

@@ -2,6 +2,7 @@
 // coordinates' gradient to dGrid or dTheta.
 #pragma once
 
+#include "core/memory.h"
 #include "core/shuffle.h"
 #include "grid_sample/math.h"
 
@@ -65,6 +66,8 @@ template <class T, int D>
       }
       for (int next = 0; next < count; next += kLanes<A>) {
         const int i = min(next, count - kLanes<A>);  // the last vector overlaps the one before
+        // The grid is read in bursts, between which the hardware stops fetching it.
+        for (int a = 0; a < D; ++a) prefetch(grid, (i + 2 * kTile) * D + a * kLanes<A>);
         const auto coordinates = load_interleaved<D>(grid + i * D);
         for (int a = 0; a < D; ++a) store(coordinates[a], tile.values[a] + i);
       }
@@ -82,7 +85,8 @@ template <class T, int D>
   using A = Acc<T>;
   const int count = tile.count;
   if (p.affine) {
-    Vec<A> sums[D][D + 1] = {};
+    Vec<A> sums[D][D + 1];
+    for (int i = 0; i < D * (D + 1); ++i) sums[i / (D + 1)][i % (D + 1)] = A(0);
     for_lattice(p, tile, [&](int i, int lanes, const Vec<A>* place) ONNX_EXT_LAMBDA {
       for (int a = 0; a < D; ++a) {
         const Vec<A> slope = load(tile.values[a] + i, lanes);

@@ -127,7 +127,10 @@ struct Jet {
 // inside is skipped or masked. A zero weight would not do: 0 * NaN is NaN.
 template <class R, int D, int K, bool kSlopes, int kAxis = D - 1, class PointTaps, class Pixels>
 ONNX_EXT_INLINE Jet<R, D> interpolate(const PointTaps& taps, const Pixels& pixels) {
-  Jet<R, D> sum{};
+  Jet<R, D> sum;
+  sum.value = 0;
+  ONNX_EXT_UNROLL
+  for (int axis = 0; axis < D; ++axis) sum.slope[axis] = 0;
   if constexpr (kAxis < 0) {
     sum.value = pixels;
   } else {

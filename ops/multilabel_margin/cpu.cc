@@ -113,8 +113,9 @@ class Rows {
 
   template <int kVectors>
   ONNX_EXT_INLINE void compare_strip(int64_t c) {
-    V scores[kVectors], above[kVectors] = {};
-    for (int j = 0; j < kVectors; ++j) scores[j] = load(scores_ + c + j * kLanes<A>);
+    V scores[kVectors], above[kVectors];
+    for (int j = 0; j < kVectors; ++j)
+      scores[j] = load(scores_ + c + j * kLanes<A>), above[j] = A(0);
     const Target* targets = targets_.data();
     int64_t* below = below_.data();
     for (size_t k = 0, count = targets_.size(); k < count; ++k) {

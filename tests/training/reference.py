@@ -2,9 +2,9 @@
 
 import numpy as np
 import torch
+from onnx_ext.export import export_training
 
 import onnx_ext
-from onnx_ext.export import export_training
 
 
 def open_trainer(folder, model, criterion, optimizer, example, accumulate=1, **options):

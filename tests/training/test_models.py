@@ -6,13 +6,13 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 import torch
+from onnx_ext.export import ExportError, export_training
 from reference import assert_same_weights, open_trainer, pytorch_step
 from torch import nn
 from torch.nn import functional as F
 
 import onnx_ext.torch as ox
 from benchmarks.models import TASKS
-from onnx_ext.export import ExportError, export_training
 from onnx_ext.training import graphs
 
 

@@ -8,11 +8,11 @@ import sys
 import numpy as np
 import pytest
 import torch
+from onnx_ext.export import export_training
 from reference import assert_same_bits, assert_same_weights, pytorch_step
 from torch import nn
 
 import onnx_ext
-from onnx_ext.export import export_training
 
 RESUMING = """
 import os, signal, sys

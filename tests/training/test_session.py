@@ -6,6 +6,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from onnx_ext.export import ExportError, export_training
 from reference import assert_same_bits, assert_same_weights, open_trainer, pytorch_step
 from torch import nn, optim
 from torch.nn import functional as F
@@ -13,7 +14,6 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import onnx_ext
 import onnx_ext.torch as ox
-from onnx_ext.export import ExportError, export_training
 from onnx_ext.training.state import Stage
 
 
