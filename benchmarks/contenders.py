@@ -61,7 +61,7 @@ def _torch_functions(case: Case, compiled: bool) -> dict[str, Callable[..., Tens
         # PyTorch picks cuDNN for this case itself, so its own kernel is asked for by name.
         functions[CUDNN] = functions[EAGER]
         functions[EAGER] = lambda x, grid: torch.grid_sampler_2d(x, grid, 0, 0, True)
-    if case.stock and compiled:
+    if case.stock and compiled and "multilabel" not in case.family:  # it would take N x C x C
         torch.compiler.reset()
         torch._functorch.config.donated_buffer = False  # so that a backward pass can be repeated
         functions[COMPILED] = torch.compile(case.stock, dynamic=False)

@@ -51,6 +51,22 @@ class Objective(nn.Module):
         state.update(zip(state, named.values(), strict=True))  # a buffer may have been reassigned
         return result
 
+    def eval_run(
+        self, state: dict[str, Tensor], batch: Sequence[Tensor], key: Tensor
+    ) -> tuple[Tensor, Any]:
+        state = state | {name: state[name].clone() for name in self.buffer_names}
+        with modes_kept(self.modules()), CounterBased(key), torch.no_grad():
+            return self.eval().run(state, batch)
+
+    def is_sum(self, batch: Sequence[Tensor], batched: Sequence[bool]) -> bool | None:
+        """Whether the loss doubles with the batch. None if it is 0, and so cannot tell."""
+        doubled = [
+            torch.cat([x, x]) if grows else x for x, grows in zip(batch, batched, strict=True)
+        ]
+        key = torch.zeros(2, dtype=torch.int64)
+        once, twice = (self.eval_run(self.tensors, b, key)[0].item() for b in (batch, doubled))
+        return abs(twice / once - 2) < 0.01 if once else None
+
     def differentiate(
         self, state: dict[str, Tensor], trained: Sequence[str], batch: Sequence[Tensor], key: Tensor
     ) -> tuple[Tensor, dict[str, Tensor]]:
@@ -98,15 +114,13 @@ def capture(
         with train_mode(objective), FusedLosses() as losses, SlidingWindows():
             loss, results = objective.differentiate(state, trained, tensors, key)
         denominator = losses.denominator(loss)
-        facts["mean"] = denominator is not SUM
-        if denominator is None:
+        facts["traced a sum"] = denominator is SUM
+        if denominator is None or denominator is SUM:
             denominator = tensors[0].shape[0]
         if not isinstance(denominator, Tensor):
-            denominator = torch.full(
-                (), 1 if denominator is SUM else denominator, dtype=torch.int64
-            )
-        with modes_kept(objective.modules()), FusedLosses(), CounterBased(key), torch.no_grad():
-            eval_loss, output = objective.eval().run(state, tensors)
+            denominator = torch.full((), denominator, dtype=torch.int64)
+        with FusedLosses():
+            eval_loss, output = objective.eval_run(state, tensors, key)
         leaves = [leaf for leaf in pytree.tree_leaves(output) if isinstance(leaf, Tensor)]
         facts["predictions"] = _structure(output, len(leaves))
         results |= {
@@ -141,7 +155,9 @@ def capture(
         verbose=False,
     )
     assert exported is not None
-    return Captured(exported.model, facts["mean"], facts["predictions"])
+    is_sum = objective.is_sum(list(batch.values()), batched)
+    mean = not (facts["traced a sum"] if is_sum is None else is_sum)
+    return Captured(exported.model, mean, facts["predictions"])
 
 
 @contextlib.contextmanager

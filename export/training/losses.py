@@ -22,7 +22,7 @@ _STAND_INS: dict[Any, Any] = {
 
 
 class FusedLosses(FusedAffineGrids):
-    """`denominator` follows a loss through constant factors, casts, and sums of sums."""
+    """`denominator` follows a loss through constant factors and casts."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -47,7 +47,7 @@ class FusedLosses(FusedAffineGrids):
 
     def _find(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name, reduction = getattr(func, "__name__", "").strip("_"), kwargs.get("reduction", "mean")
-        if reduction == SUM or name in (SUM, "nansum"):
+        if reduction == SUM:
             return SUM
         if func in _LOSSES:
             return _LOSSES[func].denominator(args, _LOSSES[func].native.attributes | kwargs)
@@ -60,10 +60,9 @@ class FusedLosses(FusedAffineGrids):
         if name == "mean":
             return args[0].numel()
         constant = len(args) > 1 and type(args[1]) in (int, float)
-        if name in ("to", "float", "double", "neg") or (name in ("mul", "rmul") and constant):
-            return self.denominator(args[0])
-        if name in ("div", "truediv") and constant:
-            return self.denominator(args[0])
-        if name in ("add", "radd") and all(self.denominator(term) is SUM for term in args):
-            return SUM
-        return None
+        scaled = name in ("mul", "rmul", "div", "truediv") and constant
+        return (
+            self.denominator(args[0])
+            if scaled or name in ("to", "float", "double", "neg")
+            else None
+        )

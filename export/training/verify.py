@@ -1,4 +1,4 @@
-"""Holds a training model's loss, gradients and buffers against PyTorch's."""
+"""Holds a training model's losses, gradients and buffers against PyTorch's."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -35,8 +35,9 @@ def verify(
         tensors = list(batch.values())
         with train_mode(objective), torch.enable_grad():
             loss, expected = objective.differentiate(state, trained, tensors, key)
-        names = [o.name for o in session.get_outputs() if o.name in expected] + [layout.LOSS]
         expected[layout.LOSS] = loss
+        expected[layout.EVAL_LOSS] = objective.eval_run(state, tensors, key)[0]
+        names = [output.name for output in session.get_outputs() if output.name in expected]
         feeds = {name: to_numpy(x) for name, x in (batch | {layout.KEY: key}).items()}
         where = f"on a batch of {len(tensors[0])}"
         try:
@@ -45,8 +46,8 @@ def verify(
             raise ExportError(f"the training step fails {where}: {error}") from error
 
         wanted = [to_numpy(expected[name]).astype(np.float64) for name in names]
-        if not all(np.isfinite(w).all() for w in wanted[-1:]):
-            raise ExportError(f"PyTorch's own loss is {wanted[-1]} {where}: give another example")
+        if not loss.isfinite():
+            raise ExportError(f"PyTorch's own loss is {loss.item()} {where}: give another example")
         # A gradient that should be 0, such as a bias's before a norm, is the others' rounding.
         sizes = [
             np.linalg.norm(w)

@@ -6,6 +6,7 @@ numbered name, since older runtimes and TensorRT ignore ONNX's `overload` field.
 
 import collections
 import math
+from collections.abc import Callable
 from typing import Any
 
 import onnx
@@ -31,7 +32,7 @@ def operator_of(node: ir.Node) -> str:
     return node.op_type.partition("_")[0]
 
 
-def inline_functions_with(model: ir.Model, wanted: Any) -> None:
+def inline_functions_with(model: ir.Model, wanted: Callable[[ir.Node], bool]) -> None:
     """Inlines the user's functions that hold a wanted node: only a call gives it types."""
     holds: dict[ir.OperatorIdentifier, bool] = {}
 

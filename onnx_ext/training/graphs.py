@@ -11,7 +11,8 @@ from ..graph.pruning import keep_outputs
 from . import layout
 from .layout import GRADIENT, NEXT, Manifest
 
-# What accumulating adds: each parameter's gradients so far, weighted by their denominators.
+# What accumulating adds: each parameter's gradients so far. Those of means are weighted by
+# their denominators.
 SUMS = "accumulated/"
 KEEP = "keep"  # 0 for a group's first batch, else 1
 SCALE = "scale"  # what turns the sums into the group's gradient
@@ -58,7 +59,8 @@ def accumulation(model: ir.Model, manifest: Manifest) -> ir.Model:
     for name in manifest.parameters:
         gradient = values[GRADIENT + name]
         earlier = b.Mul(_new_input(model, SUMS + name, gradient), b.CastLike(keep, gradient))
-        total = b.Add(earlier, b.Mul(gradient, b.CastLike(denominator, gradient)))
+        share = b.Mul(gradient, b.CastLike(denominator, gradient)) if manifest.mean else gradient
+        total = b.Add(earlier, share)
         outputs.append(_named(total, NEXT + SUMS + name, gradient))
         totals.append(b.CastLike(b.ReduceSum(total, keepdims=0), denominator))
     values[layout.HEALTH].name = "unused"

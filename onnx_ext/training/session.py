@@ -235,9 +235,10 @@ class TrainingSession:
             saved.pop("seed") + self._rank,
             np.array(saved.pop("rate_ratios")),
         )
-        if saved["pending"]:
+        sides = self._progress.sides ^ (UPDATED | BUFFERS)
+        if saved["pending"]:  # otherwise the spare sums may hold a refused batch's NaN
             self._add_sums(self._state, ACCUMULATED)
-        sides = self._progress.sides ^ (UPDATED | BUFFERS | ACCUMULATED)
+            sides ^= ACCUMULATED
         self._state.write(arrays, sides)
         self._progress = _Progress(sides, **saved)
 

@@ -8,6 +8,9 @@ namespace {
 
 constexpr int64_t kChunk = 16384;  // elements that one task sums
 
+template <class T>
+constexpr int64_t kAhead = 2048 / sizeof(T);
+
 // Elements [begin, end) of the fields, all in one sample.
 template <class T, Kind kKind>
 double sum_range(const Problem<T>& problem, int64_t begin, int64_t end, Acc<T> scale) {
@@ -19,6 +22,10 @@ double sum_range(const Problem<T>& problem, int64_t begin, int64_t end, Acc<T> s
     const auto weights = p.weights_of_run(run);
     const Vec<A> constant = weights.of_channel * (p.area_varies ? 1 : p.area[weights.area_offset]);
     add_vectors<A>(sum, size, [&](int64_t i, int count) ONNX_EXT_LAMBDA {
+      // The hardware stops at the edge of every page.
+      prefetch<1>(p.prediction, begin + i + kAhead<T>);
+      p.target.visit([&](auto* target)
+                         ONNX_EXT_LAMBDA { prefetch<1>(target, begin + i + kAhead<T>); });
       Vec<A> weight = constant;
       if (p.area_varies) weight *= load(p.area, weights.area_offset + within + i, count);
       const auto cell = weigh_error(load(p.prediction + begin + i, count),

@@ -85,6 +85,7 @@ CRITERIA = {
     "sum": ox.CrossEntropyLoss(reduction="sum"),
     "scaled nll": lambda y, t: 2 * F.nll_loss(y.log_softmax(1), t, WEIGHT, ignore_index=1) / 3,
     "sum of sums": lambda y, t: y.square().sum() / 9 + F.cross_entropy(y, t, reduction="sum"),
+    "a mean that ends in a sum": lambda y, t: y.square().mean(0).sum(),
     "opaque": lambda y, t: F.cross_entropy(y, t) + y.square().mean(),
 }
 
@@ -204,6 +205,16 @@ def test_an_infinite_gradient_of_a_finite_loss_is_refused(tmp_path, accumulate):
     with pytest.raises(FloatingPointError, match="a gradient is not finite"):
         trainer.step(ones, ones)
     assert_same_weights(trainer, model, 0)
+
+
+def test_a_checkpoint_recovers_from_a_refused_batch(exported, tmp_path):
+    trainer, (x, labels) = onnx_ext.TrainingSession(exported[1], 2), batch(8)
+    trainer.save_checkpoint(tmp_path / "state")
+    with pytest.raises(FloatingPointError):
+        trainer.step(x / 0, labels)
+    trainer.load_checkpoint(tmp_path / "state")
+    strided = np.asfortranarray(x.numpy())
+    assert trainer.step(strided, labels) == onnx_ext.TrainingSession(exported[1]).step(x, labels)
 
 
 def test_checkpoints_that_do_not_fit_are_refused(exported, tmp_path):
