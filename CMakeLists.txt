@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.24)
+cmake_minimum_required(VERSION 3.26)
 
 include(CheckLanguage)
 project(onnx_ext LANGUAGES NONE)
