@@ -14,7 +14,7 @@ __device__ void for_elements(const Problem<T>& p, int64_t size, const Body& body
 }
 
 template <class T>
-__global__ void __launch_bounds__(kBlock) unfold(const __grid_constant__ Problem<T> p) {
+__global__ void __launch_bounds__(kBlock, 1) unfold(const __grid_constant__ Problem<T> p) {
   for_elements(p, p.windows, [&](int64_t plane, int32_t window) {
     T* to = p.out + p.column(plane / p.channels, plane % p.channels, 0) + window;
     for (int32_t tap = 0; tap < p.taps; ++tap, to += p.batch * p.windows) {
@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(kBlock) unfold(const __grid_constant__ Problem
 }
 
 template <class T>
-__global__ void __launch_bounds__(kBlock) fold(const __grid_constant__ Problem<T> p) {
+__global__ void __launch_bounds__(kBlock, 1) fold(const __grid_constant__ Problem<T> p) {
   for_elements(p, p.pixels, [&](int64_t plane, int32_t pixel) {
     const T* columns = p.in + p.column(plane / p.channels, plane % p.channels, 0);
     Acc<T> sum = 0;
@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kBlock) fold(const __grid_constant__ Problem<T
 }
 
 template <class T>
-__global__ void __launch_bounds__(kBlock)
+__global__ void __launch_bounds__(kBlock, 1)
     window_max(const __grid_constant__ Problem<T> p, Acc<T>* choice) {
   using A = Acc<T>;
   for_elements(p, p.windows, [&](int64_t plane, int32_t window) {
@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kBlock)
 }
 
 template <class T>
-__global__ void __launch_bounds__(kBlock)
+__global__ void __launch_bounds__(kBlock, 1)
     window_max_grad(const __grid_constant__ Problem<T> p, const Acc<T>* choice) {
   for_elements(p, p.pixels, [&](int64_t plane, int32_t pixel) {
     Acc<T> sum = 0;
