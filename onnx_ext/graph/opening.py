@@ -1,9 +1,11 @@
 """What an inference session does to a model as it opens."""
 
 import os
+from pathlib import Path
 
 import onnx_ir as ir
 import onnxruntime
+from onnx import external_data_helper
 
 from ..environment import CUDA, NO_CUDA_KERNELS, require_cuda
 from ..files import PathLike
@@ -30,7 +32,15 @@ def rewritten(
 
 
 def serialised(model: ir.Model, options: onnxruntime.SessionOptions) -> bytes:
-    """Also tells `options` where the model's external weights are."""
+    """Bytes have no folder, so this also says where the model's external weights are."""
+    proto = storage.to_proto(model)
     for folder in {os.fspath(tensor.base_dir) for tensor in storage.external_tensors(model)} - {""}:
-        options.add_session_config_entry(_DATA_FOLDER, folder)
-    return storage.to_proto(model).SerializeToString()
+        if not onnxruntime.__version__.startswith("1.20."):
+            options.add_session_config_entry(_DATA_FOLDER, folder)
+            continue
+        # That release has no such option. It takes the absolute paths that later ones refuse.
+        for tensor in external_data_helper._get_all_tensors(proto):
+            for entry in tensor.external_data:
+                if entry.key == "location":
+                    entry.value = str(Path(folder, entry.value))
+    return proto.SerializeToString()
