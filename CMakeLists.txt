@@ -5,7 +5,7 @@ project(onnx_ext LANGUAGES NONE)
 check_language(CXX)
 if(NOT CMAKE_CXX_COMPILER)
   unset(CMAKE_CXX_COMPILER CACHE)
-  message(FATAL_ERROR "onnx-ext needs a C++20 compiler: install g++ 11 or newer, or set CXX")
+  message(FATAL_ERROR "onnx-ext needs a C++20 compiler: install g++ 12 or newer, or set CXX")
 endif()
 enable_language(CXX)
 

@@ -112,7 +112,19 @@ ONNX_EXT_INLINE Vec<float> exp(Vec<float> x) {
 }
 
 ONNX_EXT_INLINE Vec<double> exp(Vec<double> x) {
-  return select(x == x, Vec<double>(hn::Exp(Tag<double>(), max(x, -800.0).raw)), x);
+  using V = Vec<double>;
+  constexpr double kShift = 0x1.8p52 + 1023;
+  const V shifted = x * 1.4426950408889634 + kShift, n = shifted - kShift;
+  // ln 2 in two parts, the first short enough that its product with n is exact.
+  const V r = x - n * 0.693147180369123816490 - n * 1.90821492927058770002e-10;
+  // Taylor's series to r^12, as its even and odd halves.
+  const V square = r * r;
+  V even = 1 / 479001600.0, odd = 1 / 39916800.0;
+  for (const double factorial : {3628800, 40320, 720, 24, 2, 1})
+    even = even * square + 1 / factorial;
+  for (const double factorial : {362880, 5040, 120, 6, 1}) odd = odd * square + 1 / factorial;
+  const auto exponent = hn::ShiftLeft<52>(hn::BitCast(Tag<int64_t>(), shifted.raw));
+  return select(x < -707.0, 0.0, (odd * r + even) * hn::BitCast(Tag<double>(), exponent));
 }
 
 // How Highway holds a vector's worth of T: the 16-bit types as their bits, in half a register.
