@@ -143,6 +143,21 @@ def test_a_loss_scale_reaches_a_float16_gradient_before_rounding():
     assert_close(x.grad, x.detach().double() * 2 * 65536 / x.numel())
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_gradient_does_not_depend_on_the_scales_before_it(dtype, monkeypatch):
+    (x,), operator = leaves((4, 3), dtype=dtype), OPERATORS["CrossEntropyLoss"]
+    exact = x.detach().double().requires_grad_()
+    (unit,) = torch.autograd.grad(F.cross_entropy(exact, LABELS), exact)
+    run, calls, seen = operator.run, [], {}
+    monkeypatch.setattr(operator, "run", lambda *arguments: calls.append(1) or run(*arguments))
+    for scale in (1, 1, 1, 0.3, 1024, 0.3, 0.3, 0.3, 1, 1024, 1024, 1024):
+        calls.clear()
+        (gradient,) = torch.autograd.grad(scale * ox.cross_entropy(x, LABELS), x)
+        assert_close(gradient, scale * unit)
+        assert torch.equal(gradient, seen.setdefault(scale, gradient))
+    assert len(calls) == 1  # a steady scale takes one pass
+
+
 def test_two_backward_passes_each_get_their_own_gradient():
     (x,) = leaves((4, 3))
     loss = ox.cross_entropy(x, LABELS)

@@ -42,7 +42,8 @@ class Launcher:
     def __init__(self, name: str) -> None:
         self.native = _native.OPERATORS[name]
         self.name = name
-        self._inputs = [(i.name, i.sizes, i.channels_last) for i in self.native.inputs]
+        declared = enumerate(self.native.inputs)
+        self._tensors = [(at, i.name, i.channels_last) for at, i in declared if not i.sizes]
         self._bind = functools.lru_cache(256)(lambda items: self.native.bind(dict(items)))
 
     def run(
@@ -67,11 +68,11 @@ class Launcher:
         """Checks a call and allocates its outputs. The dense copies must outlive the plan."""
         first = inputs[0]
         device = first.device
-        described: list[Any] = []
+        described = list(inputs)
         copies = []
-        for value, (name, sizes, any_layout) in zip(inputs, self._inputs, strict=True):
-            if value is None or sizes:
-                described.append(value)
+        for index, name, any_layout in self._tensors:
+            value = inputs[index]
+            if value is None:
                 continue
             code = ONNX_TYPES.get(value.dtype)
             if code is None:
@@ -81,7 +82,7 @@ class Launcher:
             if value.device != device:
                 raise ValueError(
                     f"{self.name}: {name} is on {value.device}, but takes the device of "
-                    f"{self._inputs[0][0]}, {device}"
+                    f"{self._tensors[0][1]}, {device}"
                 )
             channels_last = False
             if not value.is_contiguous():
@@ -89,17 +90,15 @@ class Launcher:
                 channels_last = layout is not None and value.is_contiguous(memory_format=layout)
                 if not channels_last:
                     copies.append(value := value.contiguous())
-            described.append((value.data_ptr() if real else 0, code, value.shape, channels_last))
+            described[index] = (value.data_ptr() if real else 0, code, value.shape, channels_last)
 
         plan = self._bind(tuple(attributes.items())).plan(described)
         outputs: list[Tensor | None] = []
-        for want, (code, shape, channels_last) in zip(wanted, plan.outputs(), strict=True):
+        for index, (code, shape, channels_last) in enumerate(plan.outputs()):
             layout = _CHANNELS_LAST[len(shape)] if channels_last else None
             outputs.append(
-                torch.empty(
-                    size=shape, dtype=TORCH_TYPES[code], device=device, memory_format=layout
-                )
-                if want
+                torch.empty(shape, dtype=TORCH_TYPES[code], device=device, memory_format=layout)
+                if wanted[index]
                 else None
             )
         return plan, outputs, copies

@@ -1,5 +1,6 @@
 """What the losses share in PyTorch: when the gradient is made, and how it is differentiated."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,9 +11,10 @@ from .launch import Attributes
 from .operator import (
     Gradients,
     Operator,
+    differentiate,
     is_plain_eager,
+    plain_apply,
     records_gradient,
-    save_call,
     total,
     wide_type,
 )
@@ -21,6 +23,27 @@ from .operator import (
 Formula = Callable[[Sequence[Any], Attributes], Tensor]
 # (inputs, attributes) -> what the mean divides by
 Denominator = Callable[[Sequence[Any], Attributes], Tensor | int]
+
+
+class _Forecast:
+    """The upstream gradient that the next backward pass is likely to bring.
+
+    That is 1 for `loss.backward()`. A loss scale or an accumulation's divisor makes it another
+    value, but the same one step after step. Where it keeps changing, there is no forecast.
+    """
+
+    def __init__(self) -> None:
+        self._last = 1.0
+        self.value: float | None = 1.0
+
+    def observe(self, upstream: float) -> None:
+        self.value = upstream if upstream == self._last else None
+        self._last = upstream
+
+
+@functools.lru_cache(16)
+def _as_scale(value: float, dtype: torch.dtype) -> Tensor | None:
+    return None if value == 1 else torch.tensor(value, dtype=wide_type(dtype), device="cpu")
 
 
 class LossOperator(Operator):
@@ -33,11 +56,12 @@ class LossOperator(Operator):
     def __init__(self, name: str, formula: Formula, denominator: Denominator) -> None:
         super().__init__(name, self._backward)
         self.formula, self.denominator = formula, denominator
+        self.upstream = _Forecast()
 
     def loss(self, inputs: Sequence[Any], attributes: Attributes) -> Tensor:
         inputs = (*inputs, None)
         if is_plain_eager(inputs) and records_gradient(inputs):
-            return _Fused.apply(self, attributes, *inputs)
+            return _record((self, attributes), *inputs)
         return self(inputs, (True, False), attributes)[0]
 
     def _backward(
@@ -85,36 +109,43 @@ class LossOperator(Operator):
 class _Fused(torch.autograd.Function):
     """Makes the gradient along with the loss, in one trip through memory.
 
-    That is a bet that the upstream gradient will be 1, as it is for `loss.backward()`. It is not
-    made for 16-bit types, which are scaled before they are rounded, or where the loss has items.
+    That is a bet on the upstream gradient. If another comes, the backward pass starts afresh, so
+    the bet changes the time and never the result.
     """
 
     @staticmethod
-    def forward(ctx: Any, operator: LossOperator, attributes: Attributes, *inputs: Any) -> Tensor:
-        ctx.operator = operator
-        save_call(ctx, inputs, attributes)
+    def forward(ctx: Any, call: tuple[LossOperator, Attributes], *inputs: Any) -> Tensor:
+        operator, attributes = call
+        operator.save_call(ctx, inputs, attributes)
         first = inputs[0]
-        early = (
-            first.requires_grad
-            and first.is_cpu  # on a GPU, looking at the upstream gradient would synchronise
-            and first.dtype.itemsize > 2
-            and attributes["reduction"] != "none"
-            and not any(ctx.needs_input_grad[3:])
+        # On a GPU, looking at the upstream gradient would synchronise.
+        ctx.bets = (
+            first.is_cpu and attributes["reduction"] != "none" and not any(ctx.needs_input_grad[2:])
         )
-        loss, ctx.early = operator.run(inputs, (True, early), attributes)
+        bet = operator.upstream.value if ctx.bets and first.requires_grad else None
+        if bet is not None:
+            inputs = (*inputs[:-1], _as_scale(bet, first.dtype))
+        loss, early = operator.run(inputs, (True, bet is not None), attributes)
+        ctx.early = bet, early
         assert loss is not None
         return loss
 
     @staticmethod
     def backward(ctx: Any, *of_loss: Any) -> tuple[Tensor | None, ...]:
-        needed, (upstream,) = ctx.needs_input_grad[2:], of_loss
+        needed, (upstream,) = ctx.needs_input_grad[1:], of_loss
         # The caller gets the tensor to keep, so a second backward pass computes its own.
-        early, ctx.early = ctx.early, None
-        usable = early is not None and upstream is not None and not torch.is_grad_enabled()
-        if usable and is_plain_eager(of_loss) and upstream.item() == 1:
-            return (None, None, early, *[None] * (len(needed) - 1))
+        (bet, early), ctx.early = ctx.early, (None, None)
+        plain = upstream is not None and not torch.is_grad_enabled() and is_plain_eager(of_loss)
+        if ctx.bets and plain:
+            value = upstream.item()
+            ctx.call[0].upstream.observe(value)
+            if value == bet:
+                return (None, early, *[None] * (len(needed) - 1))
         del early
-        return (None, None, *ctx.operator.differentiate(ctx, needed, (upstream, None)))
+        return (None, *differentiate(ctx, needed, (upstream, None)))
+
+
+_record = plain_apply(_Fused)
 
 
 def reduce(items: Tensor, reduction: str, denominator: Tensor | int) -> Tensor:

@@ -32,6 +32,7 @@ class Operator(Launcher):
     def __init__(self, name: str, backward: Backward) -> None:
         super().__init__(name)
         self.backward = backward
+        self._sizes = [i for i, declared in enumerate(self.native.inputs) if declared.sizes]
         torch_name = re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower()
         _LIBRARY.define(torch_name + self._signature(), tags=torch.Tag.pt2_compliant_tag)
         self.op = getattr(getattr(torch.ops, _native.DOMAIN), torch_name).default
@@ -51,7 +52,7 @@ class Operator(Launcher):
                 return [outputs]
             return [output if want else None for output, want in zip(outputs, wanted, strict=True)]
         if records_gradient(inputs):
-            return _Eager.apply(self, wanted, attributes, *inputs)
+            return _record((self, wanted, attributes), *inputs)
         return self.run(inputs, wanted, attributes)
 
     def _signature(self) -> str:
@@ -71,32 +72,37 @@ class Operator(Launcher):
         return _as_results(outputs, arguments[0])
 
     def _setup(self, ctx: Any, inputs: Any, keyword_only_inputs: Attributes, output: Any) -> None:
-        save_call(ctx, inputs[:-1], keyword_only_inputs)
+        self.save_call(ctx, inputs[:-1], keyword_only_inputs)
         ctx.wanted = inputs[-1]
 
     def _differentiate(self, ctx: Any, *gradients: Tensor | None) -> tuple[Any, ...]:
         wired = [g if want else None for g, want in zip(gradients, ctx.wanted, strict=True)]
-        return (*self.differentiate(ctx, ctx.needs_input_grad[:-1], wired), None)
+        return (*differentiate(ctx, ctx.needs_input_grad[:-1], wired), None)
 
-    def differentiate(self, ctx: Any, needed: Sequence[bool], gradients: Gradients) -> Gradients:
-        if all(gradient is None for gradient in gradients):
-            return [None] * len(needed)
-        inputs = list(ctx.saved_tensors)
-        for index, sizes in ctx.sizes:
-            inputs[index] = sizes
-        return self.backward(inputs, ctx.attributes, needed, gradients)
+    def save_call(self, ctx: Any, inputs: Sequence[Any], attributes: Attributes) -> None:
+        ctx.set_materialize_grads(False)
+        tensors, sizes = list(inputs), {}
+        for index in self._sizes:
+            sizes[index], tensors[index] = tensors[index], None
+        ctx.call = self, attributes, sizes
+        ctx.save_for_backward(*tensors)
+
+
+def differentiate(ctx: Any, needed: Sequence[bool], gradients: Gradients) -> Gradients:
+    """The gradients of a call that `save_call` saved."""
+    operator, attributes, sizes = ctx.call
+    for gradient in gradients:
+        if gradient is not None:
+            inputs = list(ctx.saved_tensors)
+            for index in sizes:
+                inputs[index] = sizes[index]
+            return operator.backward(inputs, attributes, needed, gradients)
+    return [None] * len(needed)
 
 
 def _as_results(outputs: Gradients, like: Tensor) -> Any:
     results = tuple(like.new_empty(0) if output is None else output for output in outputs)
     return results if len(results) > 1 else results[0]
-
-
-def save_call(ctx: Any, inputs: Sequence[Any], attributes: Attributes) -> None:
-    ctx.set_materialize_grads(False)
-    ctx.attributes = attributes
-    ctx.sizes = [(i, value) for i, value in enumerate(inputs) if isinstance(value, list)]
-    ctx.save_for_backward(*[None if isinstance(value, list) else value for value in inputs])
 
 
 def is_plain_eager(inputs: Sequence[Any]) -> bool:
@@ -123,19 +129,26 @@ def records_gradient(inputs: Sequence[Any]) -> bool:
     return forward_ad._current_level >= 0
 
 
+def plain_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` for plain eager calls, less the Python wrapper that serves functorch."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, operator: Operator, wanted: Sequence[bool], attributes: Attributes, *inputs: Any
+        ctx: Any, call: tuple[Operator, Sequence[bool], Attributes], *inputs: Any
     ) -> tuple[Tensor | None, ...]:
-        ctx.operator = operator
-        save_call(ctx, inputs, attributes)
+        operator, wanted, attributes = call
+        operator.save_call(ctx, inputs, attributes)
         return tuple(operator.run(inputs, wanted, attributes))
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        needed = ctx.needs_input_grad[3:]
-        return (None, None, None, *ctx.operator.differentiate(ctx, needed, gradients))
+        return (None, *differentiate(ctx, ctx.needs_input_grad[1:], gradients))
+
+
+_record = plain_apply(_Eager)
 
 
 def wide_type(dtype: torch.dtype) -> torch.dtype:

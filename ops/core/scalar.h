@@ -59,6 +59,12 @@ ONNX_EXT_INLINE V clamp(V x, V low, V high) {
   return select(x < low, low, select(x > high, high, x));
 }
 
+// Whether 0 <= x < end, for any x but -0.
+template <class T>
+ONNX_EXT_INLINE bool lies_below(T x, T end) {
+  return x >= 0 && x < end;
+}
+
 ONNX_EXT_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 ONNX_EXT_INLINE float widen(float x) { return x; }

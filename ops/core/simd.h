@@ -80,6 +80,12 @@ struct Vec {
   friend ONNX_EXT_INLINE Vec clamp(Vec x, Vec low, Vec high) { return min(high, max(low, x)); }
 #endif
 
+  // As unsigned integers, floats from +0 up keep their order, and all others come after them.
+  friend ONNX_EXT_INLINE M lies_below(Vec a, Vec end) {
+    const hn::RebindToUnsigned<Tag<A>> bits;
+    return {hn::RebindMask(Tag<A>(), hn::Lt(hn::BitCast(bits, a.raw), hn::BitCast(bits, end.raw)))};
+  }
+
   friend ONNX_EXT_INLINE Vec abs(Vec a) { return hn::Abs(a.raw); }
   friend ONNX_EXT_INLINE Vec copysign(Vec a, Vec sign) { return hn::CopySign(a.raw, sign.raw); }
   friend ONNX_EXT_INLINE Vec floor(Vec a) { return hn::Floor(a.raw); }
@@ -93,39 +99,6 @@ struct Vec {
   friend ONNX_EXT_INLINE A min_lanes(Vec a) { return hn::ReduceMin(Tag<A>(), a.raw); }
   friend ONNX_EXT_INLINE A max_lanes(Vec a) { return hn::ReduceMax(Tag<A>(), a.raw); }
 };
-
-// For x <= 0 or NaN, as in a softmax. That range allows half the work of a general exponential.
-// What would be a denormal, and slow on some processors, is 0.
-ONNX_EXT_INLINE Vec<float> exp(Vec<float> x) {
-  using V = Vec<float>;
-  constexpr float kLog2E = 1.44269504f;
-  constexpr float kShift = 0x1.8p23f + 127;  // rounds, and leaves a biased exponent in the low bits
-  const V shifted = hn::MulAdd(x.raw, V(kLog2E).raw, V(kShift).raw);
-  const V f = hn::MulAdd(x.raw, V(kLog2E).raw, (kShift - shifted).raw);
-  // 2^f on [-1/2, 1/2], to a relative error of 2e-7, and exactly 1 at 0. The three parts of the
-  // polynomial do not wait for each other.
-  const V square = f * f, low = 6.93147004e-1f * f + 1.0f;
-  const V middle = 5.55073358e-2f * f + 2.40222424e-1f, high = 1.32647272e-3f * f + 9.67151299e-3f;
-  const V p = (high * square + middle) * square + low;
-  const auto exponent = hn::ShiftLeft<23>(hn::BitCast(Tag<int32_t>(), shifted.raw));
-  return hn::IfThenZeroElse((x < -86.0f).raw, (p * hn::BitCast(Tag<float>(), exponent)).raw);
-}
-
-ONNX_EXT_INLINE Vec<double> exp(Vec<double> x) {
-  using V = Vec<double>;
-  constexpr double kShift = 0x1.8p52 + 1023;
-  const V shifted = x * 1.4426950408889634 + kShift, n = shifted - kShift;
-  // ln 2 in two parts, the first short enough that its product with n is exact.
-  const V r = x - n * 0.693147180369123816490 - n * 1.90821492927058770002e-10;
-  // Taylor's series to r^12, as its even and odd halves.
-  const V square = r * r;
-  V even = 1 / 479001600.0, odd = 1 / 39916800.0;
-  for (const double factorial : {3628800, 40320, 720, 24, 2, 1})
-    even = even * square + 1 / factorial;
-  for (const double factorial : {362880, 5040, 120, 6, 1}) odd = odd * square + 1 / factorial;
-  const auto exponent = hn::ShiftLeft<52>(hn::BitCast(Tag<int64_t>(), shifted.raw));
-  return select(x < -707.0, 0.0, (odd * r + even) * hn::BitCast(Tag<double>(), exponent));
-}
 
 // How Highway holds a vector's worth of T: the 16-bit types as their bits, in half a register.
 template <class T>

@@ -31,31 +31,28 @@ class WideSum {
   Vec<double> lanes_ = 0.0;
 };
 
-// Adds term(i, count) over the vectors of [0, size). A lane adds at most 16 terms in A before
-// they move to float64, so the error does not grow with the size.
-template <class A, class Term>
-ONNX_EXT_INLINE void add_vectors(WideSum& sum, int64_t size, const Term& term) {
+// Adds terms(i, count), which gives a vector for each sum, over the vectors of [0, size). A lane
+// adds at most 16 terms in A before they move to float64, so the error does not grow with the size.
+template <class A, size_t kSums, class Terms>
+ONNX_EXT_INLINE void add_vectors(std::array<WideSum, kSums>& sums, int64_t size,
+                                 const Terms& terms) {
   constexpr int kStep = 2 * kLanes<A>, kBlock = 16 * kStep;
-  const auto sum_block = [&](int64_t i, int64_t end) ONNX_EXT_LAMBDA {
-    Vec<A> even = A(0), odd = A(0);
-    for (; i + kStep <= end; i += kStep) {
-      even += term(i, kLanes<A>);
-      odd += term(i + kLanes<A>, kLanes<A>);
-    }
-    for (; i < end; i += kLanes<A>) {
-      const int count = static_cast<int>(min<int64_t>(end - i, kLanes<A>));
-      even += first_lanes(term(i, count), count);
-    }
-    return even + odd;
-  };
-  for (int64_t i = 0; i < size; i += kBlock) sum.add(sum_block(i, min(size, i + kBlock)));
-}
-
-template <class A, class Term>
-ONNX_EXT_INLINE double sum_vectors(int64_t size, const Term& term) {
-  WideSum sum;
-  add_vectors<A>(sum, size, term);
-  return sum.total();
+  for (int64_t i = 0; i < size;) {
+    const int64_t end = min(size, i + kBlock);
+    Vec<A> even[kSums], odd[kSums];
+    const auto add = [&](Vec<A>* to, int64_t at, int count) ONNX_EXT_LAMBDA {
+      const std::array<Vec<A>, kSums> values = {terms(at, count)};
+      ONNX_EXT_UNROLL
+      for (size_t k = 0; k < kSums; ++k) to[k] += first_lanes(values[k], count);
+    };
+    for (size_t k = 0; k < kSums; ++k) even[k] = odd[k] = A(0);
+    for (; i + kStep <= end; i += kStep)
+      add(even, i, kLanes<A>), add(odd, i + kLanes<A>, kLanes<A>);
+    if (i + kLanes<A> <= end) add(even, i, kLanes<A>), i += kLanes<A>;
+    if (i < end) add(odd, i, static_cast<int>(end - i)), i = end;
+    ONNX_EXT_UNROLL
+    for (size_t k = 0; k < kSums; ++k) sums[k].add(even[k] + odd[k]);
+  }
 }
 
 // The sum of part(begin, end) over [0, count) in parts of `step`, added in order.

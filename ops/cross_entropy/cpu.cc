@@ -10,7 +10,7 @@ template <class T, bool kDense>
 double sum_losses(const Problem<T>& p, Acc<T> factor, Executor& executor) {
   const auto sum = [&]<class Kernel>(int64_t items, int64_t logits_each, int64_t multiple) {
     // Long enough that prefetching pays, as long as that leaves enough parts to share out.
-    const int64_t logits = clamp(items * logits_each / 64, 8 * kPieceLogits, 64 * kPieceLogits);
+    const int64_t logits = clamp(items * logits_each / 64, 2 * kPieceLogits, 64 * kPieceLogits);
     const int64_t step = ceil_div(logits, max<int64_t>(logits_each, 16) * multiple);
     return parallel_sum(
         executor, items, step * multiple, 0.5 * logits_each + 8,

@@ -38,9 +38,24 @@ class Rows {
  private:
   bool ignored(int64_t row) const { return p_.indexed && p_.labels[row] == p_.ignore_index; }
 
-  ONNX_EXT_INLINE V dense_mass(int64_t row, int64_t c, int count) const {
-    const V probability = p_.indexed ? V(0) : load(p_.probabilities, row * p_.classes + c, count);
-    return p_.dense_mass(probability, p_.weight ? load(p_.weight, c, count) : V(1));
+  // Calls body(dense_mass), a function of (c, count) for this row. The usual kinds of target get a
+  // loop each, with no branch in it.
+  template <class Body>
+  ONNX_EXT_INLINE void with_dense_mass(int64_t row, const Body& body) const {
+    const Problem<T> p = p_;  // a local copy, which no store can alias
+    const int64_t first = row * p.classes;
+    if (!kDense || (p.indexed && !p.weight)) {
+      body([&](int64_t, int) ONNX_EXT_LAMBDA { return V(p.spread); });
+    } else if (!p.weight && p.probabilities.narrow == kIsNarrow<T>) {
+      const T* probabilities = static_cast<const T*>(p.probabilities.data) + first;
+      body([&](int64_t c, int count)
+               ONNX_EXT_LAMBDA { return p.dense_mass(load(probabilities + c, count), V(1)); });
+    } else {
+      body([&](int64_t c, int count) ONNX_EXT_LAMBDA {
+        return p.dense_mass(p.indexed ? V(0) : load(p.probabilities, first + c, count),
+                            p.weight ? load(p.weight, c, count) : V(1));
+      });
+    }
   }
 
   ONNX_EXT_INLINE A find_peak(const T* x) const {
@@ -59,47 +74,50 @@ class Rows {
   ONNX_EXT_INLINE Position<A> measure(int64_t row, A peak, A* kept) const {
     const int64_t classes = p_.classes, ahead = batch_ * classes;
     const T* x = p_.logits + row * classes;
-    Position<A> at = {peak, 0, 0, 0};
     int64_t peaks = 0;
-    const double below = sum_vectors<A>(classes, [&](int64_t c, int count) ONNX_EXT_LAMBDA {
-      prefetch(x, c + ahead);
-      const V shifted = first_lanes(load(x + c, count) - peak, count, -1),
-              exponential = exp(shifted);
-      if (kept) store(exponential, kept + c);
-      peaks += count_true(shifted == A(0));
-      return select(shifted == A(0), A(0), exponential);
+    std::array<WideSum, kDense ? 3 : 1> sums;
+    with_dense_mass(row, [&](const auto& dense_mass) ONNX_EXT_LAMBDA {
+      add_vectors<A>(sums, classes, [&](int64_t c, int count) ONNX_EXT_LAMBDA {
+        prefetch(x, c + ahead);
+        const V shifted = first_lanes(load(x + c, count) - peak, count, -1),
+                exponential = exp(shifted);
+        if (kept) store(exponential, kept + c);
+        peaks += count_true(shifted == A(0));
+        const V below = select(shifted == A(0), A(0), exponential);
+        if constexpr (kDense) {
+          const V q = dense_mass(c, count);
+          return std::array<V, 3>{below, q, Position<V>::weigh(q, shifted)};
+        } else {
+          return below;
+        }
+      });
     });
-    at.rest = static_cast<A>(below + static_cast<double>(peaks - 1));
-    if constexpr (kDense) {
-      at.mass = static_cast<A>(sum_vectors<A>(classes, [&](int64_t c, int count) ONNX_EXT_LAMBDA {
-        return dense_mass(row, c, count);
-      }));
-      at.gap = static_cast<A>(sum_vectors<A>(classes, [&](int64_t c, int count) ONNX_EXT_LAMBDA {
-        return Position<V>::weigh(dense_mass(row, c, count), peak - load(x + c, count));
-      }));
-    }
+    Position<A> at = {peak, static_cast<A>(sums[0].total() + static_cast<double>(peaks - 1)), 0, 0};
+    if constexpr (kDense)
+      at.mass = static_cast<A>(sums[1].total()), at.gap = static_cast<A>(-sums[2].total());
     if (p_.indexed) at.add_mass(p_.spike(p_.labels[row]), widen(x[p_.labels[row]]));
     return at;
   }
 
-  ONNX_EXT_INLINE void write_gradient(int64_t row, const Slope<V>& slope, const A* kept) const {
+  ONNX_EXT_INLINE void write_gradient(int64_t row, const Slope<V> slope, const A* kept) const {
     const T* x = p_.logits + row * p_.classes;
     T* gradient = p_.gradient + row * p_.classes;
     const auto exponential = [&](int64_t c, int count) ONNX_EXT_LAMBDA {
       return kept ? load(kept + c) : exp(load(x + c, count) - slope.peak);
     };
-    for_vectors<A>(p_.classes, [&](int64_t c, int count) ONNX_EXT_LAMBDA {
-      const V e = exponential(c, count);
-      store(kDense ? slope(e, dense_mass(row, c, count)) : slope.of_softmax(e), gradient + c,
-            count);
+    with_dense_mass(row, [&](const auto& dense_mass) ONNX_EXT_LAMBDA {
+      for_vectors<A>(p_.classes, [&](int64_t c, int count) ONNX_EXT_LAMBDA {
+        const V e = exponential(c, count);
+        store(kDense ? slope(e, dense_mass(c, count)) : slope.of_softmax(e), gradient + c, count);
+      });
+      if (!p_.indexed) return;
+      // The vector with the spike is done again, which keeps a comparison out of the loop.
+      const int64_t label = p_.labels[row], c = label / kLanes<A> * kLanes<A>;
+      const int count = static_cast<int>(min<int64_t>(p_.classes - c, kLanes<A>));
+      V q = select(V::iota() == static_cast<A>(label - c), V(p_.spike(label)), V(0));
+      if (kDense) q += dense_mass(c, count);
+      store(slope(exponential(c, count), q), gradient + c, count);
     });
-    if (!p_.indexed) return;
-    // The vector with the spike is done again, which keeps a comparison out of the loop.
-    const int64_t label = p_.labels[row], c = label / kLanes<A> * kLanes<A>;
-    const int count = static_cast<int>(min<int64_t>(p_.classes - c, kLanes<A>));
-    V q = select(V::iota() == static_cast<A>(label - c), V(p_.spike(label)), V(0));
-    if (kDense) q += dense_mass(row, c, count);
-    store(slope(exponential(c, count), q), gradient + c, count);
   }
 
   V run_batch(int64_t first, int count) const {

@@ -1,6 +1,7 @@
 // The targets on the CPU: checked as a whole, then read a vector of positions at a time.
 #pragma once
 
+#include "core/exp.h"
 #include "core/sum.h"
 #include "cross_entropy/math.h"
 

@@ -1,5 +1,5 @@
-// Tiles of output points on the CPU: their coordinates, their taps, and the way back from the
-// coordinates' gradient to dGrid or dTheta.
+// Tiles of output points on the CPU: their coordinates, and the way back from the coordinates'
+// gradient to dGrid or dTheta.
 #pragma once
 
 #include "core/memory.h"
@@ -10,6 +10,9 @@ namespace onnx_ext::grid_sample {
 namespace {
 
 constexpr int kTile = 256;
+
+template <class A>
+constexpr int kVectors = kTile / kLanes<A>;
 
 // Consecutive output points of one image, with D values for each.
 template <class A, int D>
@@ -112,141 +115,6 @@ template <class T, int D>
     }
   });
 }
-
-// Pixels [first, end) along the outermost axis: rows of an image, slices of a volume.
-struct Band {
-  int32_t first, end;
-
-  int64_t size() const { return max(end - first, 0); }
-  bool meets(Band other) const { return max(first, other.first) < min(end, other.end); }
-};
-
-// Some channels of one image, within a band.
-template <class T, int D>
-struct Window {
-  T* data;  // the band's first pixel
-  int64_t strides[D], channel_stride;
-  Band band;
-  int64_t first_channel, channels;
-  int64_t before = 0, after = 0;  // how many elements may be read on each side of `data`
-};
-
-template <class A>
-constexpr int kVectors = kTile / kLanes<A>;
-
-template <class A>
-using IndexTag = hn::Rebind<int32_t, Tag<A>>;
-
-// The taps of a vector of points, for kernels that visit one point at a time. Pixels along the
-// outermost axis count from the start of the band, and those outside it are not inside.
-template <class A, int D, int K>
-struct LaneTaps {
-  alignas(64) A weights[D][K][kLanes<A>], slopes[D][K][kLanes<A>], poison[kLanes<A>];
-  alignas(64) int32_t pixels[D][K][kLanes<A>];  // negative where not inside
-  uint64_t touching;                            // a bit for each lane with a tap in the band
-
-  // Not inlined: one copy serves every kernel, and its results go through memory anyway.
-  [[gnu::noinline]] void fill(const Axis<A, K>* axes, const Tile<A, D>& tile, int i, Band band) {
-    const IndexTag<A> tag;
-    auto any_inside = hn::MaskFalse(tag);
-    Vec<A> poisons = A(0);
-    ONNX_EXT_UNROLL
-    for (int a = 0; a < D; ++a) {
-      const auto taps = locate(load(tile.values[a] + i), axes[a]);
-      ONNX_EXT_UNROLL
-      for (int k = 0; k < K; ++k) {
-        auto pixel = to_int32(select(taps.inside[k], taps.pixel[k], A(-1)));
-        if (a == D - 1) {
-          pixel = hn::IfThenElse(hn::Lt(pixel, hn::Set(tag, band.end)),
-                                 hn::Sub(pixel, hn::Set(tag, band.first)), hn::Set(tag, -1));
-          any_inside = hn::Or(any_inside, hn::Gt(pixel, hn::Set(tag, -1)));
-        }
-        hn::Store(pixel, tag, pixels[a][k]);
-        store(taps.weight[k], weights[a][k]);
-        store(taps.slope[k], slopes[a][k]);
-      }
-      poisons += taps.poison;
-    }
-    store(poisons, poison);
-    touching = hn::BitsFromMask(tag, any_inside);
-  }
-
-  struct Lane {
-    const LaneTaps& all;
-    int lane;
-
-    ONNX_EXT_INLINE A weight(int axis, int k) const { return all.weights[axis][k][lane]; }
-    ONNX_EXT_INLINE A slope(int axis, int k) const { return all.slopes[axis][k][lane]; }
-    ONNX_EXT_INLINE int64_t pixel(int axis, int k) const { return all.pixels[axis][k][lane]; }
-    ONNX_EXT_INLINE bool inside(int axis, int k) const {
-      return __builtin_expect(pixel(axis, k) >= 0, true);
-    }
-  };
-
-  ONNX_EXT_INLINE Lane lane(int index) const { return {*this, index}; }
-};
-
-// The taps of a vector of points, for kernels that treat them as a box of K pixels on each side.
-// A row of a box is one run in memory.
-template <class A, int D, int K>
-struct BoxTaps {
-  Vec<A> weights[D][K], slopes[D][K], poison;
-  alignas(64) int32_t corners[kLanes<A>];
-  Mask<A> insides[D][K];
-
-  ONNX_EXT_INLINE Vec<A> weight(int axis, int k) const { return weights[axis][k]; }
-  ONNX_EXT_INLINE Vec<A> slope(int axis, int k) const { return slopes[axis][k]; }
-  ONNX_EXT_INLINE Mask<A> inside(int axis, int k) const { return insides[axis][k]; }
-
-  // `place(axis, start)` says where the box starts along an axis.
-  template <bool kSlopes, class Place>
-  ONNX_EXT_INLINE void fill(const Axis<A, K>* axes, const Tile<A, D>& tile, int i,
-                            const int64_t* strides, const Place& place) {
-    const IndexTag<A> tag;
-    auto corner = hn::Zero(tag);
-    Vec<A> poisons = A(0);
-    ONNX_EXT_UNROLL
-    for (int a = 0; a < D; ++a) {
-      const auto taps = locate(load(tile.values[a] + i), axes[a]);
-      Vec<A> first = taps.start;
-      ONNX_EXT_UNROLL
-      for (int k = 0; k < K; ++k) {
-        weights[a][k] = taps.weight[k].raw, insides[a][k].raw = taps.inside[k].raw;
-        if (kSlopes) slopes[a][k] = taps.slope[k].raw;
-      }
-      if (K == 4 && axes[a].padding != Padding::zeros) {
-        first = clamp(first, Vec<A>(0), Vec<A>(max<A>(axes[a].last - (K - 1), 0)));
-        if (!all(first == taps.start && taps.pixel[K - 1] == first + A(K - 1)))
-          merge<kSlopes>(a, taps, first);
-      }
-      poisons += taps.poison;
-      const auto start = place(a, first);
-      const auto stride = hn::Set(tag, static_cast<int32_t>(strides[a]));
-      corner = a == 0 ? start : hn::MulAdd(start, stride, corner);
-    }
-    poison = poisons;
-    hn::Store(corner, tag, corners);
-  }
-
-  // Padding moves cubic taps onto each other, but never out of the run that begins at `first`.
-  template <bool kSlopes>
-  ONNX_EXT_INLINE void merge(int axis, const Taps<Vec<A>, K>& taps, Vec<A> first) {
-    ONNX_EXT_UNROLL
-    for (int j = 0; j < K; ++j) {
-      Vec<A> weight = A(0), slope = A(0);
-      Mask<A> used = Mask<A>::first(0);
-      ONNX_EXT_UNROLL
-      for (int k = 0; k < K; ++k) {
-        const Mask<A> here = taps.pixel[k] == first + A(j);
-        weight = add_where(here, weight, taps.weight[k]),
-        slope = add_where(here, slope, taps.slope[k]);
-        used = used || here;
-      }
-      weights[axis][j] = weight, insides[axis][j] = used;
-      if (kSlopes) slopes[axis][j] = slope;
-    }
-  }
-};
 
 }  // namespace
 }  // namespace onnx_ext::grid_sample

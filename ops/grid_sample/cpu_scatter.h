@@ -4,7 +4,7 @@
 
 #include <bit>
 
-#include "grid_sample/cpu_points.h"
+#include "grid_sample/cpu_taps.h"
 
 namespace onnx_ext::grid_sample {
 namespace {
@@ -14,30 +14,41 @@ const T* upstream_of(const Problem<T, D>& p, const Tile<Acc<T>, D>& tile, int64_
   return p.dy + (tile.image * p.channels + channel) * p.points + tile.first;
 }
 
-// Calls body(lane) for each of the first `count` lanes that has a tap in the band.
+// Calls body(lane) for each point that has a tap in the band.
 template <class A, int D, int K, class Body>
-ONNX_EXT_INLINE void for_touching(const LaneTaps<A, D, K>& taps, int count, const Body& body) {
-  for (uint64_t left = taps.touching & ((uint64_t{1} << count) - 1); left; left &= left - 1) {
-    body(std::countr_zero(left));
+ONNX_EXT_INLINE void for_touching(const TapList<A, D, K>& list, const Body& body) {
+  if (K == 1 && list.touching == (uint64_t{1} << kLanes<A>)-1) {
+    ONNX_EXT_UNROLL
+    for (int lane = 0; lane < kLanes<A>; ++lane) body(lane);
+    return;
   }
+  for (uint64_t left = list.touching; left; left &= left - 1) body(std::countr_zero(left));
 }
 
-// One vector of points, a tap at a time: for points too sparse to pay for margins.
+// A channel and a tap at a time, in any layout: for points too sparse to pay for a copy.
 template <class T, int D, int K>
 [[gnu::noinline]] void scatter_singly(const Sampling<T, D, K>& s, const Window<Acc<T>, D>& window,
-                                      const Tile<Acc<T>, D>& tile, int i) {
+                                      const Tile<Acc<T>, D>& tile) {
   using A = Acc<T>;
   const Window<A, D> w = window;  // a local copy, which no store can alias
-  LaneTaps<A, D, K> taps;
-  taps.fill(s.axes, tile, i, w.band);
-  for (int64_t c = 0; c < w.channels; ++c) {
-    const T* dy = upstream_of(s, tile, w.first_channel + c) + i;
-    A* plane = w.data + c * w.channel_stride;
-    for_touching(taps, min(tile.count - i, kLanes<A>), [&](int lane) ONNX_EXT_LAMBDA {
-      spread<D, K>(taps.lane(lane), w.strides, 0, widen(dy[lane]),
-                   [&](int64_t at, A share) ONNX_EXT_LAMBDA { plane[at] += share; });
-    });
-  }
+  using List = TapList<A, D, K>;
+  List::for_batches(
+      s, tile, w.map(nullptr), [&](const List* lists, int first, int end) ONNX_EXT_LAMBDA {
+        for (int64_t c = 0; c < w.channels; ++c) {
+          const T* dy = upstream_of(s, tile, w.first_channel + c);
+          const int64_t shift = c * w.channel_stride;
+          for (int i = first; i < end; i += kLanes<A>) {
+            const List& list = lists[(i - first) / kLanes<A>];
+            for_touching(list, [&](int lane) ONNX_EXT_LAMBDA {
+              const A upstream = widen(dy[i + lane]);
+              for (int tap = 0; tap < List::kSize; ++tap) {
+                if (K > 1 && !list.addresses[tap][lane]) continue;
+                *list.template pixel<A>(tap, lane, shift) += upstream * list.weights[0][tap][lane];
+              }
+            });
+          }
+        }
+      });
 }
 
 // Into planes with a margin of K pixels all round. The margin takes every tap that is outside the
@@ -85,7 +96,7 @@ template <class T, int D, int K>
     }
     // Neighbours' runs overlap, and a load that half overlaps a recent store must wait for it. So
     // the same lane of every vector goes first.
-    A* plane = w.data + c * w.channel_stride;
+    A* plane = w.slab(c);
     for (int lane = 0; lane < kLanes<A>; ++lane) {
       for (int v = 0; v < vectors; ++v) {
         A* corner = plane + boxes[v].corners[lane];
@@ -99,26 +110,41 @@ template <class T, int D, int K>
   }
 }
 
-// Into pixels of kLanes channels.
-template <class T, int D, int K>
-[[gnu::noinline]] void scatter_channels(const Sampling<T, D, K>& s, const Window<Acc<T>, D>& window,
+// Into slabs of kWidth channels.
+template <int kWidth, class T, int D, int K>
+[[gnu::noinline]] void scatter_to_slabs(const Sampling<T, D, K>& s, const Window<Acc<T>, D>& window,
                                         const Tile<Acc<T>, D>& tile) {
   using A = Acc<T>;
+  using List = TapList<A, D, K>;
+  const hn::CappedTag<A, kWidth> tag;
   const Window<A, D> w = window;  // a local copy, which no store can alias
-  const T* dy = upstream_of(s, tile, w.first_channel);
-  const auto add = [&](int64_t at, Vec<A> share)
-                       ONNX_EXT_LAMBDA { store(load(w.data + at) + share, w.data + at); };
-  LaneTaps<A, D, K> taps;
-  alignas(64) A by_point[kLanes<A>][kLanes<A>] = {};
-  for (int i = 0; i < tile.count; i += kLanes<A>) {
-    const int count = min(tile.count - i, kLanes<A>);
-    taps.fill(s.axes, tile, i, w.band);
-    if (!taps.touching) continue;
-    transpose_block(dy + i, s.points, by_point[0], kLanes<A>, static_cast<int>(w.channels), count);
-    for_touching(taps, count, [&](int lane) ONNX_EXT_LAMBDA {
-      spread<D, K>(taps.lane(lane), w.strides, 0, load(by_point[lane]), add);
-    });
-  }
+  alignas(64) A upstream[List::kBatch * kLanes<A>][kWidth];
+  List::for_batches(
+      s, tile, w.map(w.spare_pixel()), [&](const List* lists, int first, int end) ONNX_EXT_LAMBDA {
+        int low = end, high = first;  // the points in between are all that touch the band
+        for (int i = first; i < end; i += kLanes<A>) {
+          if (lists[(i - first) / kLanes<A>].touching)
+            low = min(low, i), high = min(i + kLanes<A>, end);
+        }
+        for (int64_t channel = 0; low < high && channel < w.channels; channel += kWidth) {
+          interleave<kWidth>(upstream_of(s, tile, w.first_channel + channel) + low, s.points,
+                             w.channels_in(channel, kWidth), high - low, upstream[0]);
+          const int64_t shift = channel * w.channel_stride;
+          for (int i = low; i < high; i += kLanes<A>) {
+            const List& list = lists[(i - first) / kLanes<A>];
+            const A(*of_points)[kWidth] = upstream + (i - low);
+            for_touching(list, [&](int lane) ONNX_EXT_LAMBDA {
+              const auto value = hn::Load(tag, of_points[lane]);
+              ONNX_EXT_UNROLL
+              for (int tap = 0; tap < List::kSize; ++tap) {
+                A* pixel = list.template pixel<A>(tap, lane, shift);
+                const auto weight = hn::Set(tag, list.weights[0][tap][lane]);
+                hn::Store(hn::MulAdd(value, weight, hn::Load(tag, pixel)), tag, pixel);
+              }
+            });
+          }
+        }
+      });
 }
 
 }  // namespace

@@ -10,9 +10,11 @@ namespace onnx_ext::grid_sample {
 // All that is known of one axis of the image before a point is seen.
 template <class A, int K>
 struct Axis {
-  A scale, low;  // pixel = (coordinate + 1) * scale + low, so `low` is the edge that reflects
-  A last;        // the last pixel
-  int order;     // of the derivative that is sampled
+  A scale, low;   // pixel = (coordinate + 1) * scale + low, so `low` is the edge that reflects
+  A last, end;    // the last pixel, and the next
+  A least, most;  // a place is clamped to these
+  bool pads_point;
+  int order;  // of the derivative that is sampled
   Padding padding;
   // Each tap's weight, and its derivative by the coordinate, as polynomials in the position
   // between two pixels, constant term first.
@@ -22,9 +24,15 @@ struct Axis {
   Axis(int64_t size, const Sampler& op, int index)
       : low(op.align_corners ? 0 : -0.5),
         last(static_cast<A>(size - 1)),
+        pads_point(K < 4 && op.padding != Padding::zeros),
         order(op.derivative[index]),
         padding(op.padding) {
     if (static_cast<int64_t>(last) >= size) last = std::nextafter(last, A(0));
+    end = static_cast<A>(size);
+    if (end == last) end = std::nextafter(last, kInfinity<A>);
+    // Unless the point is padded, it stops far enough out that no tap is inside. Infinity would
+    // make the weights NaN.
+    least = pads_point ? 0 : -3, most = pads_point ? last : 2 * last + 4;
     const double pixels_per_unit = static_cast<double>(size - op.align_corners) / 2;
     // One aligned pixel has no scale. A tiny one keeps it under every ordinary coordinate, and
     // still lets a huge or infinite one leave the image.
@@ -80,17 +88,12 @@ ONNX_EXT_INLINE Taps<V, K> locate(V coordinate, const Axis<A, K>& axis) {
     gain = select(mirrored, -one, one);
   }
   V x = (coordinate + one) * axis.scale + axis.low;
-  if (K < 4 && padding != Padding::zeros) {
-    gain = select(x > zero && x < last, gain, zero);
-    x = clamp(x, zero, last);
-  } else {
-    // Far enough out that no tap is inside. Infinity would make the weights NaN.
-    x = clamp(x, V(A(-3)), V(2 * axis.last + 4));
-  }
+  if (axis.pads_point) gain = select(x > zero && x < last, gain, zero);
+  x = clamp(x, V(axis.least), V(axis.most));
 
   Taps<V, K> taps;
   taps.poison = x * zero;
-  const V cell = K == 1 ? rint(x) : floor(x);
+  const V cell = K == 1 ? rint(x) + zero : floor(x);  // adding 0 turns -0 into 0
   taps.start = K == 4 ? cell - one : cell;
   ONNX_EXT_UNROLL
   for (int k = 0; k < K; ++k) {
@@ -102,7 +105,7 @@ ONNX_EXT_INLINE Taps<V, K> locate(V coordinate, const Axis<A, K>& axis) {
     }
     if (K == 4 && padding != Padding::zeros) pixel = clamp(pixel, zero, last);
     taps.pixel[k] = pixel;
-    taps.inside[k] = pixel >= zero && pixel <= last;
+    taps.inside[k] = lies_below(pixel, V(axis.end));
     taps.weight[k] = polynomial(axis.weight[k], x - cell);
     taps.slope[k] = polynomial(axis.slope[k], x - cell) * gain;
     if (axis.order > 0) {

@@ -127,21 +127,21 @@ void window_max(const Problem<T>& problem, Acc<T>* choice, Executor& executor) {
   std::vector<int32_t> pixels = find_pixels(problem, pitch);
   const std::vector<A> signs(pixels.begin(), pixels.end());
   for (int32_t& pixel : pixels) pixel = max(pixel, 0);
-  executor.parallel_for(problem.planes(), 1.5 * problem.taps * pitch,
-                        [&](int64_t begin, int64_t end) {
-                          const Problem<T> p = problem;  // a local copy, which no store can alias
-                          for (int64_t plane = begin; plane < end; ++plane) {
-                            for_vectors<A>(p.windows, [&](int64_t i, int count) ONNX_EXT_LAMBDA {
-                              Best<Vec<A>> best = {-kInfinity<A>, A(-1)};
-                              for (int64_t tap = 0, at = i; tap < p.taps; ++tap, at += pitch) {
-                                best.offer(gather_runs<1>(p.in + plane * p.pixels, &pixels[at])[0],
-                                           static_cast<A>(tap), load(&signs[at]) >= A(0));
-                              }
-                              if (p.out) store(best.value, p.out + plane * p.windows + i, count);
-                              if (choice) store(best.tap, choice + plane * p.windows + i, count);
-                            });
-                          }
-                        });
+  executor.parallel_for(
+      problem.planes(), 1.5 * problem.taps * pitch, [&](int64_t begin, int64_t end) {
+        const Problem<T> p = problem;  // a local copy, which no store can alias
+        for (int64_t plane = begin; plane < end; ++plane) {
+          for_vectors<A>(p.windows, [&](int64_t i, int count) ONNX_EXT_LAMBDA {
+            Best<Vec<A>> best = {-kInfinity<A>, A(-1)};
+            for (int64_t tap = 0, at = i; tap < p.taps; ++tap, at += pitch) {
+              best.offer(gather_runs<1>(p.in + plane * p.pixels, &pixels[at])[0][0],
+                         static_cast<A>(tap), load(&signs[at]) >= A(0));
+            }
+            if (p.out) store(best.value, p.out + plane * p.windows + i, count);
+            if (choice) store(best.tap, choice + plane * p.windows + i, count);
+          });
+        }
+      });
 }
 
 template <class T>

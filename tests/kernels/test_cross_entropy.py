@@ -67,6 +67,15 @@ def test_sizes_that_span_tasks(backend, shape, smoothing):
     assert torch.equal(one[1], five[1])
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_small_probabilities_keep_their_precision(backend, dtype):
+    logits = torch.linspace(0, -80, 4001, dtype=dtype)
+    _, gradient = backend(NAME, logits, torch.tensor(0))
+    error = (gradient.double() / logits.double().softmax(0) - 1).abs() / torch.finfo(dtype).eps
+    # Rounding a logit moves its exponential by that logit's size.
+    assert (error < 8 - logits)[1:].all()
+
+
 def test_known_values(backend):
     logits = torch.tensor([[1.0, 2, 3]])
     smoothed = backend(NAME, logits, torch.tensor([2]), label_smoothing=0.1)[0]

@@ -107,6 +107,36 @@ def test_images_that_are_cut_into_bands(backend, shape, dtype, angle, channels_l
     )
 
 
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    ("shape", "out", "dtype"),
+    [
+        ((2, 3, 70, 75), (5, 7), torch.float32),  # sparse points
+        ((2, 6, 70, 75), (3, 4), torch.bfloat16),
+        ((1, 3, 70, 75), (60, 61), torch.float32),  # few channels, on planes worth packing
+        ((1, 7, 95, 99), (50, 51), torch.float16),
+        ((17, 37, 3, 4), (4, 5), torch.float32),  # many channels that share a list of taps
+        ((9, 19, 2, 3, 2), (2, 3, 3), torch.float64),
+        ((5, 2, 1, 1), (2, 9), torch.float32),  # a vector spans several images
+    ],
+)
+def test_scattered_points_at_any_density(backend, shape, out, dtype, mode, channels_last):
+    x = torch.randn(shape).to(dtype)
+    if channels_last:
+        x = x.movedim(1, -1).contiguous().movedim(-1, 1)
+    grid = exact_grid((shape[0], *out, len(out)), 1.1, 256).to(wide(dtype))
+    grid.view(-1, len(out))[-1] = 1 - 1 / 256  # the tensor's last pixel
+    compare(backend, x, grid, mode=mode)
+
+
+@pytest.mark.parametrize("channels", [1, 16])
+def test_a_nearest_pixel_is_found_from_either_side_of_0(backend, channels):
+    x = NINE_TO_ONE.repeat(1, channels, 1, 1)
+    grid = torch.tensor([[[[-0.9, -0.9], [-1, -1], [-0.6, -0.6]]]]).repeat(1, 8, 1, 1)
+    assert backend("GridSample", x, grid, mode="nearest").eq(9).all()
+
+
 @pytest.mark.parametrize("dtype", REALS)
 @pytest.mark.parametrize("align_corners", [0, 1])
 @pytest.mark.parametrize(
@@ -179,7 +209,7 @@ def test_one_aligned_pixel_still_has_an_outside(backend):
 
 @given(
     seed=st.integers(0, 999),
-    channels=st.sampled_from([1, 3, 17]),
+    channels=st.sampled_from([1, 3, 6, 17]),
     mode=st.sampled_from(MODES),
     padding=st.sampled_from(PADDINGS),
     bad=st.sampled_from([math.nan, math.inf]),

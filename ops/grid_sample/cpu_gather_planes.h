@@ -1,0 +1,153 @@
+// Y, or the coordinates' gradient, for one tile, from planes. A lane is a point.
+#pragma once
+
+#include "core/memory.h"
+#include "grid_sample/cpu_gather.h"
+
+namespace onnx_ext::grid_sample {
+namespace {
+
+// `pixels` for a vector of points whose taps each fill a box: every row of it is one run.
+template <class T, int K>
+struct Boxes {
+  const T* data;
+  const int64_t* strides;
+  const int32_t* corners;
+
+  template <class Values>
+  struct Loaded {
+    Values values;
+
+    template <int kAxis, class PointTaps>
+    ONNX_EXT_INLINE auto at(const PointTaps&, int k) const {
+      if constexpr (kAxis == 0) {
+        return values[k];
+      } else {
+        return Loaded<typename Values::value_type>{values[k]};
+      }
+    }
+  };
+
+  ONNX_EXT_INLINE auto slice(int z) const {
+    const auto rows = gather_runs<K, K>(data + (z ? z * strides[2] : 0), corners, strides[1]);
+    return Loaded<decltype(rows)>{rows};
+  }
+
+  template <int kAxis, class PointTaps>
+  ONNX_EXT_INLINE auto at(const PointTaps&, int z) const {
+    return slice(z);
+  }
+};
+
+// Asks for the first and last rows of some of a vector's boxes: those of every kStep-th lane.
+template <int kStep, int D, int K, class T>
+ONNX_EXT_INLINE void prefetch_boxes(const T* plane, const int64_t* strides,
+                                    const int32_t* corners) {
+  for (int lane = 0; lane < kLanes<Acc<T>>; lane += kStep) {
+    ONNX_EXT_UNROLL
+    for (int z = 0; z < (D == 3 ? K : 1); ++z) {
+      ONNX_EXT_UNROLL
+      for (int y = 0; y < K; y += max(K - 1, 1)) {
+        prefetch<1>(plane, corners[lane] + y * strides[1] + z * strides[D - 1]);
+      }
+    }
+  }
+}
+
+// Whether a plane does, beside the taps.
+template <class T, int D>
+bool outgrows_first_cache(const Problem<T, D>& p) {
+  return p.pixels * sizeof(T) > 16 << 10;
+}
+
+// How many rows a vector of the tile's points crosses, going by the first two. Leaving a cache line
+// counts the same.
+template <class T, int D, int K>
+Acc<T> rows_crossed(const Sampling<T, D, K>& s, const Tile<Acc<T>, D>& tile) {
+  Acc<T> rows = 0;
+  for (int a = 0; a < D; ++a) {
+    const Acc<T> step = abs(tile.values[a][1] - tile.values[a][0]) * s.axes[a].scale;
+    rows += a == 0 ? 2 * step : step * kLanes<Acc<T>>;
+  }
+  return rows;
+}
+
+// Works out the tile's taps once, then runs each channel over them. The window is all of an image.
+template <bool kSlopes, class T, int D, int K>
+[[gnu::noinline]] void gather_from_planes(const Sampling<T, D, K>& s,
+                                          const Window<const T, D>& window,
+                                          const Tile<Acc<T>, D>& tile, Tile<Acc<T>, D>* slopes) {
+  using A = Acc<T>;
+  const IndexTag<A> tag;
+  const Window<const T, D> w = window;  // a local copy, which no store can alias
+  const int points = tile.count, vectors = static_cast<int>(ceil_div(points, kLanes<A>));
+
+  const auto axes = std::to_array(s.axes);
+  BoxTaps<A, D, K> boxes[kVectors<A>];
+  for (int v = 0; v < vectors; ++v) {
+    // A point with no tap inside reads the first pixel, and masks it.
+    const auto place = [&](int axis, Vec<A> start) ONNX_EXT_LAMBDA {
+      return to_int32(select(boxes[v].any_inside(axis), start, A(0)));
+    };
+    boxes[v].template fill<kSlopes>(axes.data(), tile, v * kLanes<A>, w.strides, place);
+  }
+
+  // A read may hang over the image's edge, since those taps are masked, but not over the tensor's.
+  // Corners are 32-bit, so a plane too large for that gets an empty range.
+  constexpr int64_t kLimit = std::numeric_limits<int32_t>::max();
+  int64_t room = (s.batch - tile.image - 1) * s.channels * s.pixels + s.pixels;
+  for (int a = 0; a < D; ++a) room -= (K - 1) * w.strides[a];
+  const auto lowest = static_cast<int32_t>(max(s.x - w.data, -kLimit));
+  const auto end =
+      s.pixels < kLimit / K ? static_cast<int32_t>(clamp(room, -kLimit, kLimit)) : lowest;
+
+  // The hardware follows streams, not a warp's slanted lines. On a smooth grid we ask for the
+  // pixels that the next row of points will want. On any other, for the next plane's boxes.
+  const bool large =
+      outgrows_first_cache(s) && s.batch * s.channels * s.pixels * sizeof(T) > 1 << 20;
+  const bool smooth = large && rows_crossed(s, tile) < 5, scattered = large && !smooth;
+  const int64_t below = (K + 1) * w.strides[1] + (D == 3 ? (K - 1) * w.strides[D - 1] : 0);
+
+  // A loop of its own: at the end of that long chain, these would keep the next vector waiting.
+  bool readable[kVectors<A>];
+  for (int v = 0; v < vectors; ++v) {
+    const auto corner = hn::Load(tag, boxes[v].corners);
+    if (scattered) prefetch_boxes<1, D, K>(w.data, w.strides, boxes[v].corners);
+    readable[v] = hn::AllTrue(
+        tag, hn::AndNot(hn::Lt(corner, hn::Set(tag, lowest)), hn::Lt(corner, hn::Set(tag, end))));
+    if (!readable[v]) gather_singly<kSlopes>(s, window, tile, v * kLanes<A>, slopes);
+  }
+
+  Results<T, D, kSlopes> results(s, tile, 0, slopes);
+  for (int64_t c = 0; c < w.channels; ++c) {
+    const T* plane = w.slab(c);
+    const bool more = c + 1 < w.channels;
+    for (int v = 0; v < vectors; ++v) {
+      if (!readable[v]) continue;
+      const BoxTaps<A, D, K>& taps = boxes[v];
+      if (smooth) prefetch(plane, taps.corners[0] + below);
+      if (smooth && more)
+        prefetch_boxes<kLanes<A> / 2, D, K>(plane + w.channel_stride, w.strides, taps.corners);
+      if (scattered && more)
+        prefetch_boxes<1, D, K>(plane + w.channel_stride, w.strides, taps.corners);
+      const Boxes<T, K> pixels{plane, w.strides, taps.corners};
+      const auto jet = [&]() ONNX_EXT_LAMBDA {
+        if constexpr (D == 2) {
+          return interpolate<Vec<A>, D, K, kSlopes>(taps, pixels.slice(0));
+        } else {
+          return interpolate<Vec<A>, D, K, kSlopes>(taps, pixels);
+        }
+      }();
+      const int i = v * kLanes<A>;
+      ONNX_EXT_UNROLL
+      for (int j = 0; j < results.kParts; ++j) {
+        results.take(j, c, i, min(points - i, kLanes<A>),
+                     (kSlopes ? jet.slope[j] : jet.value) + taps.poison);
+      }
+      results.next_vector(i);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace onnx_ext::grid_sample
