@@ -143,10 +143,9 @@ ONNX_EXT_INLINE Vec<Acc<T>> load(const T* from, int count = kLanes<Acc<T>>) {
                                               : hn::LoadN(BitsTag<T>(), bits, count));
 }
 
-// Keeps a masked load, which is long on older targets, out of an unrolled loop.
-template <class T>
-[[gnu::cold, gnu::noinline]] Vec<Acc<T>> load_rarely(const T* from, int count) {
-  return load(from, count);
+ONNX_EXT_INLINE Vec<double> load_as_double(const double* from) { return load(from); }
+ONNX_EXT_INLINE Vec<double> load_as_double(const float* from) {
+  return hn::PromoteTo(Tag<double>(), hn::LoadU(hn::Rebind<float, Tag<double>>(), from));
 }
 
 template <class T>

@@ -105,7 +105,10 @@ class Columns {
       each([&](int j) ONNX_EXT_LAMBDA { part[j] = {peak[j], A(0), A(0), A(0)}; });
       for (int64_t c = block; c < min(p.classes, block + kSumEvery); ++c) {
         each([&](int j) ONNX_EXT_LAMBDA {
-          prefetch(p.logits, strip.ahead + strip.ahead_in_row + j * kLanes<A>);
+          const int64_t ahead = strip.ahead + strip.ahead_in_row + j * kLanes<A>;
+          prefetch(p.logits, ahead);
+          if (kDense && !p.indexed)
+            p.probabilities.visit([&](auto* all) ONNX_EXT_LAMBDA { prefetch(all, ahead); });
           const V x = load(slot(c, j)), exponential = exp(x - peak[j]);
           if (kDense) part[j].add_mass(dense_mass(c, j), x);
           store(exponential, slot(c, j));

@@ -46,6 +46,7 @@ class Gather {
     if (!kReads || s_.channels_last || s_.channels <= K) return false;
     if (s_.batch * s_.pixels * s_.points == 0) return false;
     if (s_.channels > max(kLanes<A> / 2, 2 * K)) return true;
+    if (K == 1) return false;
     Tile<A, D> tile;
     tile.place(0, tiles_ / 2, s_.points);
     tile.count = min(tile.count, 2);

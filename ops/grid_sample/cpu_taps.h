@@ -1,6 +1,9 @@
 // The taps of a vector of points, in the two forms that the CPU kernels take.
 #pragma once
 
+#include <bit>
+#include <functional>
+
 #include "grid_sample/cpu_points.h"
 #include "grid_sample/cpu_window.h"
 
@@ -9,9 +12,6 @@ namespace {
 
 template <int D, int K>
 constexpr int kTaps = D == 2 ? K * K : K * K * K;
-
-template <class A>
-using IndexTag = hn::Rebind<int32_t, Tag<A>>;
 
 // An address and a weight for each tap, so that a kernel needs no test and no index arithmetic.
 // With kSlopes, a tap has D weights: those of the derivatives by each coordinate.
@@ -38,12 +38,15 @@ struct TapList {
     const PixelMap<D> own_map = map;
     alignas(64) Pixels pixels[kBatch];
     // Two short loops overlap their turns better than one long one.
+    for (int v = 0; v < count; ++v)
+      lists[v].weigh(own_axes.data(), tile, first + v * kLanes<A>, pixels[v]);
     for (int v = 0; v < count; ++v) {
-      lists[v].weigh(own_axes.data(), tile, first + v * kLanes<A>, own_map.band, pixels[v]);
-    }
-    for (int v = 0; v < count; ++v) {
-      for (int lane = 0; lane < kLanes<A>; lane += kLanes<int64_t>)
-        lists[v].find(pixels[v], lane, own_map);
+      uint64_t touching = 0;
+      ONNX_EXT_UNROLL
+      for (int lane = 0; lane < kLanes<A>; lane += kLanes<double>)
+        touching |= lists[v].find(pixels[v], lane, own_map) << lane;
+      const int points = min(tile.count - first - v * kLanes<A>, kLanes<A>);
+      lists[v].touching = touching & ((uint64_t{1} << points) - 1);
     }
   }
 
@@ -60,34 +63,24 @@ struct TapList {
   }
 
  private:
-  using Pixels = int32_t[D][K][kLanes<A>];  // within the band, or negative
+  using Pixels = A[D][K][kLanes<A>];
+  // In place of a pixel. So far below 0 that a sum with any other axis stays there.
+  static constexpr A kOutside = -0x1p80;
 
-  ONNX_EXT_INLINE void weigh(const Axis<A, K>* axes, const Tile<A, D>& tile, int i, Band band,
+  ONNX_EXT_INLINE void weigh(const Axis<A, K>* axes, const Tile<A, D>& tile, int i,
                              Pixels& pixels) {
-    const IndexTag<A> tag;
     Vec<A> factors[D][K], slopes[D][K], poisons = A(0);
-    auto touches = hn::FirstN(tag, min(tile.count - i, kLanes<A>));
     ONNX_EXT_UNROLL
     for (int a = 0; a < D; ++a) {
       const auto taps = locate(load(tile.values[a] + i), axes[a]);
-      auto highest = hn::Set(tag, -1);
       ONNX_EXT_UNROLL
       for (int k = 0; k < K; ++k) {
-        auto pixel = to_int32(select(taps.inside[k], taps.pixel[k], A(-1)));
-        if (a == D - 1) {
-          pixel = hn::IfThenElse(hn::Lt(pixel, hn::Set(tag, band.end)),
-                                 hn::Sub(pixel, hn::Set(tag, band.first)), hn::Set(tag, -1));
-        }
-        hn::Store(pixel, tag, pixels[a][k]);
-        highest = k == 0 ? pixel : hn::Max(highest, pixel);
+        store(select(taps.inside[k], taps.pixel[k], kOutside), pixels[a][k]);
         factors[a][k] = taps.weight[k].raw, slopes[a][k] = taps.slope[k].raw;
       }
-      touches = hn::And(touches, hn::Gt(highest, hn::Set(tag, -1)));
       poisons += taps.poison;
     }
     store(poisons, poison);
-    touching = hn::BitsFromMask(tag, touches);
-
     ONNX_EXT_UNROLL
     for (int j = 0; j < kParts; ++j) {
       const auto factor = [&](int a, int k) ONNX_EXT_LAMBDA {
@@ -111,33 +104,51 @@ struct TapList {
     }
   }
 
-  ONNX_EXT_INLINE void find(const Pixels& pixels, int lane, const PixelMap<D>& map) {
-    const Tag<int64_t> tag;
-    using Offsets = hn::Vec<Tag<int64_t>>;
-    Offsets offsets[D][K];
+  // Offsets are worked out in float64, since few processors multiply 64-bit integers quickly.
+  // Adding 2^52 leaves a whole number in the low bits. Returns a bit for each lane that touches the
+  // band.
+  ONNX_EXT_INLINE uint64_t find(const Pixels& pixels, int lane, const PixelMap<D>& map) {
+    using V = Vec<double>;
+    constexpr double kShift = 0x1p52;
+    V offsets[D][K], touches = 0.0;
     ONNX_EXT_UNROLL
     for (int a = 0; a < D; ++a) {
+      V highest = kOutside;
       ONNX_EXT_UNROLL
       for (int k = 0; k < K; ++k) {
-        const auto pixel = hn::PromoteTo(tag, hn::Load(IndexTag<double>(), pixels[a][k] + lane));
-        // So far below 0 that a sum with any other axis stays there.
-        offsets[a][k] = hn::IfNegativeThenElse(pixel, hn::Set(tag, -(int64_t{1} << 60)),
-                                               hn::Mul(pixel, hn::Set(tag, map.strides[a])));
+        V pixel = load_as_double(pixels[a][k] + lane);
+        if (a == D - 1) {
+          pixel = pixel - map.band.first;
+          pixel = select(lies_below(pixel, V(map.band.size())), pixel, kOutside);
+        }
+        highest = k == 0 ? pixel.raw : max(highest, pixel).raw;
+        const V offset = pixel * map.strides[a];
+        offsets[a][k] = a == 0 ? (offset + kShift).raw : offset.raw;
       }
+      touches += highest;
     }
-    const Offsets first = hn::Set(tag, map.first), nowhere = hn::Set(tag, map.nowhere);
-    combine([&](int a, int k) ONNX_EXT_LAMBDA { return offsets[a][k]; }, std::plus(),
-            [&](int tap, Offsets offset) ONNX_EXT_LAMBDA {
-              Offsets base = first;
+    const Tag<int64_t> tag;
+    const auto from = [&](intptr_t base) ONNX_EXT_LAMBDA {
+      return hn::Set(tag, base - std::bit_cast<int64_t>(kShift));
+    };
+    combine([&](int a, int k) ONNX_EXT_LAMBDA { return offsets[a][k].raw; }, std::plus(),
+            [&](int tap, V offset) ONNX_EXT_LAMBDA {
+              auto base = from(map.first);
               if (__builtin_expect(map.moved_to != 0, false)) {
-                base = hn::IfThenElse(hn::Lt(offset, hn::Set(tag, map.moved_from)), first,
-                                      hn::Set(tag, map.moved_to - map.moved_from));
+                const auto moved = hn::RebindMask(tag, (offset >= kShift + map.moved_from).raw);
+                base = hn::IfThenElse(moved, from(map.moved_to - map.moved_from), base);
               }
-              hn::Store(hn::IfNegativeThenElse(offset, nowhere, hn::Add(base, offset)), tag,
-                        addresses[tap] + lane);
+              const auto bits = hn::BitCast(tag, offset.raw);
+              hn::Store(
+                  hn::IfNegativeThenElse(bits, hn::Set(tag, map.nowhere), hn::Add(base, bits)), tag,
+                  addresses[tap] + lane);
             });
+    return hn::BitsFromMask(Tag<double>(), (touches >= 0.0).raw);
   }
 };
+
+template <class A>
+using IndexTag = hn::Rebind<int32_t, Tag<A>>;
 
 // A box of K pixels on each side for each point. In a plane, a row of a box is one run in memory.
 template <class A, int D, int K>
