@@ -24,7 +24,7 @@ include(cmake/Headers.cmake)
 
 include_directories(ops ${PROJECT_BINARY_DIR}/generated)
 include_directories(SYSTEM ${ONNXRUNTIME_INCLUDE_DIR} ${HIGHWAY_INCLUDE_DIR})
-add_compile_definitions(HWY_COMPILE_ONLY_STATIC HWY_DISABLE_ATTR HWY_DISABLE_PCLMUL_AES)
+add_compile_definitions(HWY_HEADER_ONLY HWY_COMPILE_ONLY_STATIC HWY_DISABLE_ATTR HWY_DISABLE_PCLMUL_AES)
 set(cxx_flags -Wall -Wextra -ffp-contract=fast -fno-math-errno -fno-strict-aliasing)
 if(ONNX_EXT_WERROR)
   list(APPEND cxx_flags -Werror)
