@@ -34,7 +34,7 @@ ONNX_EXT_INLINE void transpose(std::array<Vec<A>, kRows>& rows) {
       ONNX_EXT_UNROLL
       for (int pair = 0; pair < kSize / 2; ++pair) {
         const int i = pair + pair / gap * gap;
-        const auto a = rows[i].raw, b = rows[i + gap].raw;
+        auto a = rows[i].raw, b = rows[i + gap].raw;
         const bool halves = 2 * gap == kSize;
         rows[i] = halves ? hn::ConcatLowerLower(tag, b, a) : hn::InterleaveEvenBlocks(tag, a, b);
         rows[i + gap] =

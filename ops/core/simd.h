@@ -1,5 +1,8 @@
 // A thin vector type over Highway, so that a kernel reads like its formula. Each SIMD target
 // compiles this file into a namespace of its own.
+//
+// In hot loops, a struct of vectors that a call returns is not declared const: GCC would keep it on
+// the stack. `-fdump-tree-sra-details` lists those as "a store to a read-only decl".
 #pragma once
 
 #include <hwy/cache_control.h>

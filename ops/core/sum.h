@@ -41,7 +41,7 @@ ONNX_EXT_INLINE void add_vectors(std::array<WideSum, kSums>& sums, int64_t size,
     const int64_t end = min(size, i + kBlock);
     Vec<A> even[kSums], odd[kSums];
     const auto add = [&](Vec<A>* to, int64_t at, int count) ONNX_EXT_LAMBDA {
-      const std::array<Vec<A>, kSums> values = {terms(at, count)};
+      std::array<Vec<A>, kSums> values = {terms(at, count)};
       ONNX_EXT_UNROLL
       for (size_t k = 0; k < kSums; ++k) to[k] += first_lanes(values[k], count);
     };

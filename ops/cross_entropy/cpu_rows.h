@@ -83,9 +83,9 @@ class Rows {
                 exponential = exp(shifted);
         if (kept) store(exponential, kept + c);
         peaks += count_true(shifted == A(0));
-        const V below = select(shifted == A(0), A(0), exponential);
+        V below = select(shifted == A(0), A(0), exponential);
         if constexpr (kDense) {
-          const V q = dense_mass(c, count);
+          V q = dense_mass(c, count);
           return std::array<V, 3>{below, q, Position<V>::weigh(q, shifted)};
         } else {
           return below;

@@ -61,19 +61,20 @@ template <bool kSlopes, class T, int D, int K>
   TapList<A, D, K, kSlopes> list;
   list.fill(&list, 1, s.axes, tile, i, window.map(nullptr));
   for (int64_t c = 0; c < window.channels; ++c) {
-    Vec<A> parts[list.kParts];
-    for (Vec<A>& part : parts) part = load(list.poison);
+    // All of them first: a vector load would wait for scalar stores that are still in flight.
+    alignas(64) T pixels[list.kSize][kLanes<A>];
     for (int tap = 0; tap < list.kSize; ++tap) {
-      alignas(64) T pixels[kLanes<A>];
       for (int lane = 0; lane < kLanes<A>; ++lane) {
-        pixels[lane] = list.addresses[tap][lane]
-                           ? *list.template pixel<T>(tap, lane, c * window.channel_stride)
-                           : T{};
+        pixels[tap][lane] = list.addresses[tap][lane]
+                                ? *list.template pixel<T>(tap, lane, c * window.channel_stride)
+                                : T{};
       }
-      for (int j = 0; j < list.kParts; ++j) parts[j] += load(pixels) * load(list.weights[j][tap]);
     }
     for (int j = 0; j < list.kParts; ++j) {
-      results.take(j, c, i, min(tile.count - i, kLanes<A>), parts[j]);
+      Vec<A> sum = load(list.poison);
+      for (int tap = 0; tap < list.kSize; ++tap)
+        sum += load(pixels[tap]) * load(list.weights[j][tap]);
+      results.take(j, c, i, min(tile.count - i, kLanes<A>), sum);
     }
   }
   results.next_vector(i);

@@ -28,14 +28,25 @@ struct Boxes {
     }
   };
 
+  // Two rows are loaded together, and share their offsets. Four would not fit the registers.
   ONNX_EXT_INLINE auto slice(int z) const {
-    const auto rows = gather_runs<K, K>(data + (z ? z * strides[2] : 0), corners, strides[1]);
-    return Loaded<decltype(rows)>{rows};
+    const T* start = data + (z ? z * strides[2] : 0);
+    if constexpr (K > 2) {
+      return Boxes{start, strides, corners};
+    } else {
+      auto rows = gather_runs<K, K>(start, corners, strides[1]);
+      return Loaded<decltype(rows)>{rows};
+    }
   }
 
   template <int kAxis, class PointTaps>
-  ONNX_EXT_INLINE auto at(const PointTaps&, int z) const {
-    return slice(z);
+  ONNX_EXT_INLINE auto at(const PointTaps&, int k) const {
+    if constexpr (kAxis == 2) {
+      return slice(k);
+    } else {
+      auto row = gather_runs<K>(data + k * strides[1], corners)[0];
+      return Loaded<decltype(row)>{row};
+    }
   }
 };
 
@@ -102,10 +113,12 @@ template <bool kSlopes, class T, int D, int K>
       s.pixels < kLimit / K ? static_cast<int32_t>(clamp(room, -kLimit, kLimit)) : lowest;
 
   // The hardware follows streams, not a warp's slanted lines. On a smooth grid we ask for the
-  // pixels that the next row of points will want. On any other, for the next plane's boxes.
+  // pixels that the next row of points will want. On any other, for the next plane's boxes. Cubic
+  // boxes overlap more, so that takes a steeper slant to pay.
   const bool large =
       outgrows_first_cache(s) && s.batch * s.channels * s.pixels * sizeof(T) > 1 << 20;
-  const bool smooth = large && rows_crossed(s, tile) < 5, scattered = large && !smooth;
+  const bool smooth = large && rows_crossed(s, tile) < (K < 4 ? 5 : 12),
+             scattered = large && !smooth;
   const int64_t below = (K + 1) * w.strides[1] + (D == 3 ? (K - 1) * w.strides[D - 1] : 0);
 
   // A loop of its own: at the end of that long chain, these would keep the next vector waiting.
@@ -131,7 +144,7 @@ template <bool kSlopes, class T, int D, int K>
       if (scattered && more)
         prefetch_boxes<1, D, K>(plane + w.channel_stride, w.strides, taps.corners);
       const Boxes<T, K> pixels{plane, w.strides, taps.corners};
-      const auto jet = [&]() ONNX_EXT_LAMBDA {
+      auto jet = [&]() ONNX_EXT_LAMBDA {
         if constexpr (D == 2) {
           return interpolate<Vec<A>, D, K, kSlopes>(taps, pixels.slice(0));
         } else {

@@ -72,7 +72,7 @@ struct TapList {
     Vec<A> factors[D][K], slopes[D][K], poisons = A(0);
     ONNX_EXT_UNROLL
     for (int a = 0; a < D; ++a) {
-      const auto taps = locate(load(tile.values[a] + i), axes[a]);
+      auto taps = locate(load(tile.values[a] + i), axes[a]);
       ONNX_EXT_UNROLL
       for (int k = 0; k < K; ++k) {
         store(select(taps.inside[k], taps.pixel[k], kOutside), pixels[a][k]);
@@ -177,7 +177,7 @@ struct BoxTaps {
     Vec<A> poisons = A(0);
     ONNX_EXT_UNROLL
     for (int a = 0; a < D; ++a) {
-      const auto taps = locate(load(tile.values[a] + i), axes[a]);
+      auto taps = locate(load(tile.values[a] + i), axes[a]);
       Vec<A> first = taps.start;
       ONNX_EXT_UNROLL
       for (int k = 0; k < K; ++k) {

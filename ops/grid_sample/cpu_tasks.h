@@ -27,7 +27,7 @@ class Reach {
         read_coordinates(s, tile);
         Vec<A> first = A(1 << 30), last = A(-1);
         for (int i = 0; i < tile.count; i += kLanes<A>) {
-          const auto taps = locate(load(tile.values[D - 1] + i), s.axes[D - 1]);
+          auto taps = locate(load(tile.values[D - 1] + i), s.axes[D - 1]);
           for (int k = 0; k < K; ++k) {
             first = select(taps.inside[k], min(first, taps.pixel[k]), first);
             last = select(taps.inside[k], max(last, taps.pixel[k]), last);

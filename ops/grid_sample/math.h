@@ -93,27 +93,32 @@ ONNX_EXT_INLINE Taps<V, K> locate(V coordinate, const Axis<A, K>& axis) {
 
   Taps<V, K> taps;
   taps.poison = x * zero;
-  const V cell = K == 1 ? rint(x) + zero : floor(x);  // adding 0 turns -0 into 0
+  V cell = K == 1 ? rint(x) + zero : floor(x);  // adding 0 turns -0 into 0
   taps.start = K == 4 ? cell - one : cell;
   ONNX_EXT_UNROLL
   for (int k = 0; k < K; ++k) {
-    V pixel = k == 0 ? taps.start : taps.start + A(k);
-    // Cubic pads each tap, where the other modes pad the point.
-    if (K == 4 && padding == Padding::reflection) {
-      pixel = select(pixel > last, 2 * (axis.last - axis.low) - pixel, pixel);
-      pixel = select(pixel < zero, 2 * axis.low - pixel, pixel);
-    }
-    if (K == 4 && padding != Padding::zeros) pixel = clamp(pixel, zero, last);
-    taps.pixel[k] = pixel;
-    taps.inside[k] = lies_below(pixel, V(axis.end));
+    taps.pixel[k] = k == 0 ? taps.start : taps.start + A(k);
     taps.weight[k] = polynomial(axis.weight[k], x - cell);
     taps.slope[k] = polynomial(axis.slope[k], x - cell) * gain;
-    if (axis.order > 0) {
-      const V chain = axis.order % 2 ? gain : gain * gain;
-      taps.weight[k] *= chain;
-      taps.slope[k] *= chain;
+  }
+  // Cubic pads each tap, where the other modes pad the point.
+  if (K == 4 && padding != Padding::zeros) {
+    ONNX_EXT_UNROLL
+    for (V& pixel : taps.pixel) {
+      if (padding == Padding::reflection) {
+        pixel = select(pixel > last, 2 * (axis.last - axis.low) - pixel, pixel);
+        pixel = select(pixel < zero, 2 * axis.low - pixel, pixel);
+      }
+      pixel = clamp(pixel, zero, last);
     }
   }
+  if (axis.order > 0) {
+    const V chain = axis.order % 2 ? gain : gain * gain;
+    ONNX_EXT_UNROLL
+    for (int k = 0; k < K; ++k) taps.weight[k] *= chain, taps.slope[k] *= chain;
+  }
+  ONNX_EXT_UNROLL
+  for (int k = 0; k < K; ++k) taps.inside[k] = lies_below(taps.pixel[k], V(axis.end));
   return taps;
 }
 
@@ -146,7 +151,7 @@ ONNX_EXT_INLINE Jet<R, D> interpolate(const PointTaps& taps, const Pixels& pixel
       const auto add = [&](R& total, R weight, R term) ONNX_EXT_LAMBDA {
         total = select(inside, total + weight * term, total);
       };
-      const Jet<R, D> inner =
+      Jet<R, D> inner =
           interpolate<R, D, K, kSlopes, kAxis - 1>(taps, pixels.template at<kAxis>(taps, k));
       add(sum.value, taps.weight(kAxis, k), inner.value);
       if constexpr (kSlopes) {
