@@ -90,14 +90,13 @@ class Operator(Launcher):
 
 def differentiate(ctx: Any, needed: Sequence[bool], gradients: Gradients) -> Gradients:
     """The gradients of a call that `save_call` saved."""
+    if all(gradient is None for gradient in gradients):
+        return [None] * len(needed)
     operator, attributes, sizes = ctx.call
-    for gradient in gradients:
-        if gradient is not None:
-            inputs = list(ctx.saved_tensors)
-            for index in sizes:
-                inputs[index] = sizes[index]
-            return operator.backward(inputs, attributes, needed, gradients)
-    return [None] * len(needed)
+    inputs = list(ctx.saved_tensors)
+    for index in sizes:
+        inputs[index] = sizes[index]
+    return operator.backward(inputs, attributes, needed, gradients)
 
 
 def _as_results(outputs: Gradients, like: Tensor) -> Any:

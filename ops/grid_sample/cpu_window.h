@@ -93,8 +93,7 @@ int slab_width(int64_t channels) {
 // Calls `body` with that width as a constant.
 template <class A, class Body>
 void dispatch_width(int width, const Body& body) {
-  width == kLanes<A> ? body(std::integral_constant<int, kLanes<A>>())
-                     : body(std::integral_constant<int, kBlockLanes<A>>());
+  dispatch_value<kLanes<A>, kBlockLanes<A>>(width, body);
 }
 
 }  // namespace
